@@ -1,0 +1,1 @@
+"""The grammar of `.rules` files, shipped as `rewriter.grammar`."""

@@ -1,0 +1,27 @@
+"""Makes any ONNX model trainable on any stock ONNX runtime."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rewriter.diagnostics import RewriterError
+
+if TYPE_CHECKING:
+    from rewriter.api import Result, apply
+    from rewriter.pipeline.report import Report
+
+__all__ = ["Report", "Result", "RewriterError", "apply"]
+
+# These load on first use, so that `rewriter --help` does not wait for onnx.
+_HOMES = {"apply": "api", "Result": "api", "Report": "pipeline.report"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rewriter' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rewriter.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Differentiation. It holds no formula: those are rules."""

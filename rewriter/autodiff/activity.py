@@ -1,0 +1,65 @@
+"""Which edges carry a gradient: the float edges that depend on the chosen tensors and that nothing cuts."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from rewriter.compiler.rules import GRADIENT, Rule
+from rewriter.engine import selection
+from rewriter.engine.state import Cut, Engine
+from rewriter.graph import ordering
+
+
+@dataclass
+class Activity:
+    varied: set[ir.Value]
+    edges: dict[ir.Node, list[int]] = field(default_factory=dict)
+    """The inputs of each node that need a gradient. A node whose bodies read a varied tensor may have none."""
+    cut: dict[ir.Node, list[int]] = field(default_factory=dict)
+
+
+def analyse(engine: Engine, nodes: Sequence[ir.Node], wrt: Iterable[ir.Value]) -> Activity:
+    program, activity = engine.program, Activity(set(wrt))
+    varied = activity.varied
+    for node in nodes:
+        if not any(program.fact(value).is_float for value in node.outputs):
+            continue
+        rules, edges = selection.candidates(engine, GRADIENT, node), []
+        for edge, value in enumerate(node.inputs):
+            if value is None or not (value in varied or _is_bridged(engine, rules, node, edge, varied)):
+                continue
+            rule = None if value in program.stopped else _cutting_rule(engine, rules, node, edge)
+            if rule is None and value not in program.stopped:
+                edges.append(edge)
+            else:
+                activity.cut.setdefault(node, []).append(edge)
+                engine.cuts.append(Cut(rule, node, value))
+        if edges or (node.attributes and not varied.isdisjoint(ordering.captured(node))):
+            activity.edges[node] = edges
+            varied.update(value for value in node.outputs if program.fact(value).is_float)
+    return activity
+
+
+def _cutting_rule(engine: Engine, rules: list[Rule], node: ir.Node, edge: int) -> Rule | None:
+    cuts = [rule for rule in rules if rule.cut]
+    if not cuts or next(selection.matches(engine, cuts, node, edge), None) is None:
+        return None
+    match = selection.choose(engine, [rule for rule in rules if rule.cut or not rule.bundled], node, edge)
+    return match.rule if match and match.rule.cut else None
+
+
+def _is_bridged(engine: Engine, rules: list[Rule], node: ir.Node, edge: int, varied: Collection[ir.Value]) -> bool:
+    """A rule of several nodes can carry a gradient across an integer tensor, as around quantisation."""
+    deep = [rule for rule in rules if rule.deep]
+    return bool(deep) and any(focus(match) in varied for match in selection.matches(engine, deep, node, edge))
+
+
+def focus(match: selection.Match) -> ir.Value:
+    assert match.found.focus is not None
+    node, index = match.found.focus
+    value = node.inputs[index]
+    assert value is not None
+    return value

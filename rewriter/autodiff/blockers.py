@@ -1,0 +1,53 @@
+"""The one message that lists every operator without a gradient rule, and both remedies for each."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import string
+
+from rewriter.diagnostics import RewriterError, counted
+from rewriter.engine.state import Blocker, Engine
+from rewriter.graph import schemas
+from rewriter.graph.program import describe
+
+
+class MissingGradient(RewriterError):
+    pass
+
+
+def raise_if_blocked(engine: Engine) -> None:
+    groups: dict[tuple[str, int, str], list[Blocker]] = {}
+    for blocker in reversed(engine.blockers):  # they were found against the flow
+        operator = schemas.operator_text(blocker.node.domain, blocker.node.op_type)
+        groups.setdefault((operator, blocker.edge, blocker.reason), []).append(blocker)
+    lines = []
+    for (operator, edge, reason), blockers in sorted(groups.items()):
+        nodes = counted(len({blocker.node for blocker in blockers}), "node")
+        lines.append(f"no gradient for {operator}, input {edge} ({nodes}, first {describe(blockers[0].node)})")
+        lines += [f"  because:        {reason}"] if reason else []
+        lines.append(f"  write a rule:   {starting_rule(engine, blockers[0])}")
+        lines.append(f"  or cut it off:  --stop {shlex.quote(blockers[0].output)}")
+    if lines:
+        raise MissingGradient("\n".join(lines))
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"\W", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name), flags=re.A).lower()
+
+
+def starting_rule(engine: Engine, blocker: Blocker) -> str:
+    """A rule whose pattern fits the blocked node."""
+    node, signature = blocker.node, engine.program.signature(blocker.node)
+    letters = "x" if blocker.arity == 1 else string.ascii_lowercase.replace("g", "")
+    names = [letters[i] if i < len(letters) else f"x{i}" for i in range(blocker.arity)]
+    parts = [
+        "@" * (i == blocker.edge) + name + "?" * (value is None)
+        for i, (name, value) in enumerate(zip(names, node.inputs))
+    ]
+    settings = [key for key, a in node.attributes.items() if not signature.is_default(key, schemas.attribute_value(a))]
+    parts += [f"{key}={snake_case(key)}" for key in settings]
+    name = snake_case(node.op_type) + (f"_{names[blocker.edge]}" if blocker.arity > 1 else "")
+    gradients = "g" if sum(engine.program.fact(value).is_float for value in node.outputs) < 2 else "*gs"
+    operator = schemas.operator_text(node.domain, node.op_type)
+    return f"rule {name}: Grad({operator}({', '.join(parts)}), {gradients}) => ...;"

@@ -1,0 +1,41 @@
+"""The `rewriter` command. Each module has `add_parser` and `run`, and imports heavy packages only inside `run`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from rewriter.diagnostics import RewriterError
+
+COMMANDS = ("apply", "train", "export", "inspect", "explain", "verify", "check", "new", "show", "rules")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="rewriter", description="Make any ONNX model trainable on any ONNX runtime.")
+    parser.add_argument("--version", action="version", version=f"rewriter {metadata.version('rewriter')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        if not os.path.exists(os.path.join(os.path.dirname(__file__), f"{name}.py")):
+            continue
+        module = importlib.import_module(f"rewriter.cli.{name}")
+        module.add_parser(commands).set_defaults(run=module.run)
+    parsed = parser.parse_args(arguments)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a tensor's name may not exist in the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        return int(parsed.run(parsed) or 0)
+    except RewriterError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

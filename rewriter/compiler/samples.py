@@ -1,0 +1,70 @@
+"""The builtins with which an `example` makes its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from rewriter.compiler.context import Context
+from rewriter.compiler.values import integer, sequence
+from rewriter.diagnostics import Fault
+from rewriter.graph import literals, sizes
+
+LARGEST_SAMPLE = 100_000
+
+
+@dataclass(frozen=True)
+class Sample:
+    """An input of an example. Without a `dtype` it is a float of the checker's choice."""
+
+    shape: tuple[int, ...]
+    draw: Callable[[np.random.Generator], np.ndarray]
+    dtype: ir.DataType | None = None
+
+
+def _shape(shape: Any) -> tuple[int, ...]:
+    dims = tuple(integer(size) for size in sequence(shape))
+    if min(dims, default=0) < 0 or len(dims) > 16 or sizes.product(max(1, size) for size in dims) > LARGEST_SAMPLE:
+        raise Fault(f"an example's input needs a shape of at most {LARGEST_SAMPLE:,} elements, not {list(dims)}")
+    return dims
+
+
+def _bounds(low: Any, high: Any) -> None:
+    if not (isinstance(low, int | float) and isinstance(high, int | float) and -1e18 < low < high < 1e18):
+        raise Fault(f"expected two numbers, the lower first; got {literals.shown([low, high])}")
+
+
+def _normal(op: Context, shape: Any) -> ir.Value:
+    dims = _shape(shape)
+    return op.sample(Sample(dims, lambda rng: rng.normal(size=dims)))
+
+
+def _uniform(op: Context, shape: Any, low: Any, high: Any) -> ir.Value:
+    dims = _shape(shape)
+    _bounds(low, high)
+    return op.sample(Sample(dims, lambda rng: rng.uniform(low, high, dims)))
+
+
+def _integers(op: Context, shape: Any, low: Any, high: Any) -> ir.Value:
+    dims = _shape(shape)
+    _bounds(integer(low), integer(high))
+    return op.sample(Sample(dims, lambda rng: rng.integers(low, high, dims), ir.DataType.INT64))
+
+
+def _given(op: Context, values: Any, dtype: Any = None) -> ir.Value:
+    if dtype is not None and not isinstance(dtype, ir.DataType):
+        raise Fault(f"expected a type such as int64, got {literals.shown(dtype)}")
+    array = literals.to_array(values, dtype or ir.DataType.DOUBLE)
+    return op.sample(Sample(array.shape, lambda rng: array, dtype))
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "normal": _normal,
+    "uniform": _uniform,
+    "integers": _integers,
+    "given": _given,
+}

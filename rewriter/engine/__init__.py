@@ -1,0 +1,1 @@
+"""Choosing and firing rules, up to a fixed point."""

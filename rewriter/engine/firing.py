@@ -1,0 +1,126 @@
+"""Fires a forward rule: evaluates its replacement, checks the result, and puts it in the node's place."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from rewriter.compiler.rules import Rule
+from rewriter.diagnostics import Fault, RewriterError, RuleError
+from rewriter.engine import selection
+from rewriter.engine.selection import Match
+from rewriter.engine.state import Engine, Firing
+from rewriter.graph import facts, ordering, schemas
+from rewriter.graph.program import describe
+
+DEEPEST_DERIVATION = 500
+_LONGEST_LABEL = 120
+
+
+@contextlib.contextmanager
+def recorded(
+    engine: Engine, rule: Rule | None, node: ir.Node, tensor: ir.Value | None = None, share: bool = False
+) -> Iterator[list[ir.Node]]:
+    """Emit on behalf of a rule and a node, within the engine's bounds. The list is filled with what was emitted."""
+    program = engine.program
+    cause = engine.origins.get(node) or engine.firing
+    firing = Firing(rule, node, tensor, cause, cause.depth + 1 if cause else 0)
+    if firing.depth > DEEPEST_DERIVATION or len(engine.trace) > engine.most_firings:
+        raise _runaway(firing)
+    label = f"{describe(node)[-_LONGEST_LABEL:]}/{rule.name if rule else 'body'}"
+    kinds = (program.fact(value) for value in (tensor, *node.outputs, *node.inputs) if value is not None)
+    start, outer = len(program.emitted), engine.firing
+    emitted: list[ir.Node] = []
+    engine.firing = firing
+    try:
+        with engine.op.inside(
+            None if tensor else node.graph, label, share, next((k.dtype for k in kinds if k.is_float), None)
+        ):
+            yield emitted
+    finally:
+        engine.firing = outer
+    engine.trace.append(firing)
+    emitted += program.emitted[start:]
+    for new in emitted:
+        engine.origins.setdefault(new, firing)
+
+
+def _runaway(firing: Firing) -> RewriterError:
+    chain = list(firing.lineage())
+    names = [step.name for step in chain]
+    cycle = names[: names.index(names[0], 1) + 1] if names[0] in names[1:] else names[:8]
+    message = (
+        f"rewriting does not end: {' -> '.join(reversed(cycle))} goes on firing, from node {describe(chain[-1].node)}"
+    )
+    rules = [step.rule for step in chain[: len(cycle)] if step.rule]
+    if not rules:
+        return RewriterError(f"{message}; a function may not call itself")
+    hint = "a replacement matches a pattern again; add a `when` guard that its result fails"
+    return RuleError(min(rules, key=lambda rule: rule.bundled).syntax.span, message, hint)
+
+
+def rewrite(engine: Engine, match: Match) -> list[ir.Node]:
+    """Returns the emitted nodes. Raises `Fault`, with the graph unchanged, if the replacement cannot serve."""
+    rule, node, found = match
+    with recorded(engine, rule, node, share=rule.kind == "finish") as emitted:
+        found.bind_outputs(engine.op)
+        start = len(engine.program.emitted)
+        result = selection.evaluate(engine, rule, node, rule.replacement, found.bindings)
+        results = _results(engine, node, result, start)
+    replace(engine, node, results, emitted)
+    return emitted
+
+
+def _results(engine: Engine, node: ir.Node, result: Any, start: int) -> list[ir.Value | None]:
+    op, program = engine.op, engine.program
+    several = isinstance(result, list) and any(isinstance(item, ir.Value) for item in result)
+    given = [*(result if several else [result]), *[None] * len(node.outputs)]
+    is_marker = node.domain == schemas.MARKER_DOMAIN
+    results: list[ir.Value | None] = []
+    for index, (old, new) in enumerate(zip(node.outputs, given)):
+        before = program.fact(old)
+        if new is None and is_used(engine, old):
+            raise Fault(f"the replacement gives nothing for output {index}, which the model uses")
+        if isinstance(new, int | float) and before.shape != ():
+            raise Fault(f"the replacement is a number, but the node's output is {before}; use full_like")
+        results.append(None if new is None else op.tensor(new, before.dtype))
+        if (value := results[-1]) is None or is_marker or program.signature(node).schema is None:
+            continue
+        after = program.fact(value)
+        retyped = before.dtype is not after.dtype and is_used(engine, old)
+        if retyped or (facts.contradict(before, after) and node.graph is program.graph):
+            raise Fault(f"the replacement is {after}, but the node's output {index} is {before}")
+    fresh = set(program.emitted[start:])
+    if any(reader in fresh for old in node.outputs for reader, _ in old.uses()) or set(results) & set(node.outputs):
+        needed = ordering.ancestors(
+            node.graph, filter(None, results), reads=lambda n: ordering.operands(n) * (n in fresh)
+        )
+        if node in needed:
+            raise Fault("a replacement cannot use the output that it replaces")
+    return results
+
+
+def is_used(engine: Engine, value: ir.Value) -> bool:
+    return bool(value.uses()) or engine.program.is_held(value)
+
+
+def replace(engine: Engine, node: ir.Node, results: Sequence[ir.Value | None], emitted: Sequence[ir.Node]) -> None:
+    """A result that is new takes over the name and the marks of the output that it replaces."""
+    op, program = engine.op, engine.program
+    free = {value for new in emitted if new not in op.shared and new.graph is node.graph for value in new.outputs}
+    for old, new in zip(node.outputs, results):
+        if new is None or not old.name:
+            continue
+        own = new in free and not program.is_held(new)
+        if not own and program.is_held(old):
+            with op.inside(node.graph, describe(node)):
+                new, own = op.copy(new), True
+        free.discard(new)
+        before = program.fact(old)
+        if own and before.shape is not None and not facts.contradict(before, program.fact(new)):
+            program.learn(new, program.fact(new)._replace(shape=before.shape))
+        program.move(old, new, own)
+    program.retire(node)

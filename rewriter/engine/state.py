@@ -1,0 +1,78 @@
+"""The engine's state, and its record of what it did."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from rewriter.compiler.context import Context
+from rewriter.compiler.library import Library
+from rewriter.compiler.rules import Rule
+from rewriter.graph.program import Program
+
+
+class Firing(NamedTuple):
+    """One application of a rule. Without a `rule`, the node's function body was used."""
+
+    rule: Rule | None
+    node: ir.Node
+    tensor: ir.Value | None = None
+    """The tensor that a gradient rule gave a gradient to."""
+    cause: Firing | None = None
+    """The firing that emitted the node."""
+    depth: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.rule.name if self.rule else f"the body of {self.node.op_type}"
+
+    def lineage(self) -> Iterator[Firing]:
+        firing: Firing | None = self
+        while firing is not None:
+            yield firing
+            firing = firing.cause
+
+    def __repr__(self) -> str:
+        return f"Firing({self.name}, {self.node.name})"
+
+
+class Cut(NamedTuple):
+    """An edge along which no gradient flows: by a `stop` or `0` rule or, without a rule, by `--stop`."""
+
+    rule: Rule | None
+    node: ir.Node
+    tensor: ir.Value
+
+
+class Blocker(NamedTuple):
+    """An input that needs a gradient and has no rule. `reason` says why a rule for its operator did not serve."""
+
+    node: ir.Node
+    edge: int
+    arity: int
+    output: str
+    reason: str = ""
+
+
+@dataclass(eq=False)
+class Engine:
+    op: Context
+    library: Library
+    strict: bool = False
+    """Whether bundled rules, like the user's, may not overlap without a declared priority."""
+    trace: list[Firing] = field(default_factory=list)
+    cuts: list[Cut] = field(default_factory=list)
+    blockers: list[Blocker] = field(default_factory=list)
+    roles_used: set[Rule] = field(default_factory=set)
+    origins: dict[ir.Node, Firing] = field(default_factory=dict)
+    """The firing that emitted each node."""
+    firing: Firing | None = None
+    """The gradient rule that is being evaluated."""
+    most_firings: int = 0
+
+    @property
+    def program(self) -> Program:
+        return self.op.program

@@ -1,0 +1,40 @@
+"""Brings nodes of another opset to the model's.
+
+Where an operator's meaning changed, a rule of the `upgrade` phase says how. Otherwise its attributes are passed
+by name to the new schema, which turns those that have become inputs into constants.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from rewriter.diagnostics import Fault, RewriterError
+from rewriter.engine import firing, worklist
+from rewriter.engine.state import Engine
+from rewriter.graph import schemas
+from rewriter.graph.program import describe
+
+
+def upgrade(engine: Engine, nodes: Iterable[ir.Node]) -> None:
+    program = engine.program
+    others = [node for node in nodes if node.domain == "" and node.version not in (None, program.opset)]
+    worklist.run(engine, "upgrade", others)
+    for node in others:
+        target = schemas.standard("", node.op_type, program.opset)
+        if node in program.retired or (
+            target is not None and all(name in target.attributes for name in node.attributes)
+        ):
+            node.version = None
+            continue
+        settings = {name: schemas.attribute_value(attribute) for name, attribute in node.attributes.items()}
+        start = len(program.emitted)
+        try:
+            with engine.op.inside(node.graph, describe(node), share=False):
+                results = engine.op.call_op(node.op_type, node.inputs, settings, outputs=len(node.outputs))
+        except Fault as fault:
+            raise RewriterError(
+                f"cannot bring node {describe(node)!r} from opset {node.version} to {program.opset}: {fault}"
+            ) from None
+        firing.replace(engine, node, results if isinstance(results, list) else [results], program.emitted[start:])

@@ -1,0 +1,1 @@
+"""ONNX graphs: schemas, shapes, building, loading and saving."""

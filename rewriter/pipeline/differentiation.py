@@ -1,0 +1,126 @@
+"""The second stage: choose the tensors to differentiate, and emit their gradients or tangents."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from rewriter.autodiff import blockers, gradient_operator, tangents
+from rewriter.autodiff.forward_mode import Linearisation
+from rewriter.autodiff.reverse import backward
+from rewriter.diagnostics import RewriterError, listed
+from rewriter.graph import ordering
+from rewriter.pipeline import interface, objective
+from rewriter.pipeline.job import Job
+
+
+def differentiate(job: Job) -> None:
+    options, report = job.options, job.report
+    if job.requests and not options.no_grad:
+        report.kind = "gradient_nodes"
+        report.warnings += gradient_operator.lower(job.engine, job.requests)
+        blockers.raise_if_blocked(job.engine)
+    asked = options.loss or options.loss_fn or options.wrt or options.jvp
+    if options.no_grad or (job.requests and not asked):
+        job.loss = objective.find_loss(job) if options.loss_fn else None
+    elif options.jvp:
+        job.loss = objective.find_loss(job) if options.loss or options.loss_fn else None
+        _forward_mode(job)
+    else:
+        job.loss = objective.find_loss(job)
+        _reverse_mode(job)
+    if job.loss is not None:
+        job.loss = job.program.current(job.loss)
+        report.loss = job.loss.name
+        if not job.loss.is_graph_output():
+            interface.add_output(job, job.loss)
+    _report_stops(job)
+
+
+def _reverse_mode(job: Job) -> None:
+    op, program, report = job.engine.op, job.program, job.report
+    if job.loss is not None:
+        report.kind = "loss"
+        if not job.options.loss_fn:
+            report.ignored_outputs = [v.name or "" for v in map(program.current, job.outputs) if v is not job.loss]
+        seeds = [(job.loss, tangents.prelude(op, "full_like", job.loss, 1))]
+    else:
+        report.kind, starts = "outputs", _starts(job)
+        seeds = [(y, interface.add_input_like(job, y, f"{y.name}_grad")) for y in starts]
+        report.seeds = {y.name or "": seed.name or "" for y, seed in seeds}
+        report.ignored_outputs = [v.name or "" for v in map(program.current, job.outputs) if v not in starts]
+    nodes = ordering.ancestors(program.graph, [y for y, _ in seeds])
+    wrt = _candidates(job, nodes, [y for y, _ in seeds])
+    found = backward(job.engine, nodes, seeds, wrt)
+    blockers.raise_if_blocked(job.engine)
+    for x in _chosen(job, wrt, found):
+        job.gradients[program.current(x)] = found.get(x) or tangents.zeros_like(op, x)
+
+
+def _forward_mode(job: Job) -> None:
+    program, report = job.program, job.report
+    report.kind = "jvp"
+    outputs = list(dict.fromkeys([*objective.float_outputs(job), job.loss] if job.loss else _starts(job)))
+    wrt = _candidates(job, ordering.ancestors(program.graph, outputs), outputs)
+    linear = Linearisation(job.engine, outputs, wrt)
+    directions = {}
+    for x in _chosen(job, wrt, linear.gradients):
+        directions[x] = interface.add_input_like(job, program.current(x), f"{program.current(x).name}_tangent")
+        report.tangents[program.current(x).name or ""] = directions[x].name or ""
+    results = linear.push(directions)
+    blockers.raise_if_blocked(job.engine)
+    for y, tangent in zip(map(program.current, outputs), results):
+        report.tangents[y.name or ""] = interface.add_output(job, tangent, f"{y.name}_tangent", y)
+
+
+def _starts(job: Job) -> list[ir.Value]:
+    if not (outputs := objective.float_outputs(job)):
+        raise RewriterError("the model has no float output, so it has no gradient; name an inner tensor with --loss")
+    return outputs
+
+
+def _candidates(job: Job, nodes: list[ir.Node], starts: list[ir.Value]) -> list[ir.Value]:
+    """What `--wrt` names; else the weights; else, where no weight feeds the start, the float inputs."""
+    program = job.program
+    if job.named:
+        return [program.current(value) for value in job.named]
+    feeding = set(starts)
+    for node in reversed(nodes):
+        if any(value in feeding and program.fact(value).is_float for value in node.outputs):
+            feeding.update(ordering.operands(node))
+    weights = [*job.stored.weights, *program.added_weights]
+    if feeding.isdisjoint(weights):
+        weights = [v for v in job.inputs if program.fact(v).is_float and not v.is_initializer()]
+    return [value for value in weights if value not in job.frozen]
+
+
+def _chosen(job: Job, wrt: list[ir.Value], found: dict[ir.Value, ir.Value]) -> list[ir.Value]:
+    """All that the user named, and of the default choice those that a gradient reaches."""
+    report, program = job.report, job.program
+    chosen = wrt if job.named else [x for x in wrt if x in found]
+    if not chosen:
+        cause = (
+            "--freeze and --stop leave no tensor" if job.frozen or program.stopped else "no weight or float input has"
+        )
+        raise RewriterError(
+            f"nothing to differentiate: {cause} {'with ' * ('no tensor' in cause)}a path to the loss; name a tensor with --wrt"
+        )
+    if unreached := [program.current(x).name or "" for x in chosen if x not in found]:
+        report.warnings.append(f"no gradient reaches {listed(unreached)}: there is no path to the loss, so it is zero")
+    report.wrt = [program.current(x).name or "" for x in chosen]
+    report.parameters = sum(x.const_value.size for x in chosen if x.const_value is not None)
+    kept, unused = set(chosen), "not named by --wrt" if job.named else "with no path to the loss"
+    reasons = {x: "frozen" if x in job.frozen else unused for x in job.stored.weights} | job.stored.others
+    report.left_out = {x.name or "": reason for x, reason in reasons.items() if program.current(x) not in kept}
+    for x in chosen:
+        interface.make_feedable(job, x)
+    return chosen
+
+
+def _report_stops(job: Job) -> None:
+    program, stops = job.program, job.report.stops
+    for rule, _, tensor in job.engine.cuts:
+        tensor = program.current(tensor)
+        if (rule is None and tensor.producer() not in job.engine.op.shared) or (rule and rule.cut == "stop"):
+            stops.setdefault(
+                program.aliases.get(tensor) or tensor.name or "", f"rule {rule.name}" if rule else "--stop"
+            )

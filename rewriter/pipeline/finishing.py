@@ -1,0 +1,83 @@
+"""The last stage: name the results, simplify, and leave a tidy, valid model."""
+
+from __future__ import annotations
+
+import collections
+
+import onnx_ir as ir
+
+from rewriter.engine import functions, worklist
+from rewriter.engine.upgrade import upgrade
+from rewriter.graph import ordering, schemas
+from rewriter.graph.program import Program, all_nodes, subgraphs
+from rewriter.pipeline import interface
+from rewriter.pipeline.job import Job
+
+_OLDEST_IR_VERSION = 8  # the one that came with opset 18
+
+
+def finish(job: Job) -> ir.Model:
+    engine, program, report = job.engine, job.program, job.report
+    graph = program.graph
+    for x, gradient in job.gradients.items():
+        report.gradients[x.name or ""] = interface.add_output(job, gradient, f"{x.name}_grad", x)
+    for stored, updated in program.updates.items():
+        interface.make_feedable(job, stored)
+        report.updates[stored.name or ""] = interface.add_output(job, updated, f"{stored.name}_next", stored)
+    upgrade(engine, functions.inline(engine, worklist.inner_first(graph), everything=True))
+    program.pinned.clear()
+    program.stopped.clear()
+    ordering.settle(program, graph)
+    fired = len(engine.trace)
+    worklist.run(engine, "finish", worklist.inner_first(graph))
+    if len(engine.trace) > fired:
+        ordering.settle(program, graph)
+    _tidy(job)
+    own = set(job.inputs)
+    report.added_inputs = [v.name or "" for v in graph.inputs if v not in own and not v.is_initializer()]
+    report.notes += engine.op.notes
+    report.rules = dict(collections.Counter(firing.rule.name for firing in engine.trace if firing.rule))
+    report.opset, report.nodes_after = program.opset, sum(1 for _ in all_nodes(graph))
+    return program.model
+
+
+def _tidy(job: Job) -> None:
+    program = job.program
+    model, graph = program.model, program.graph
+    for value in (*graph.inputs, *graph.outputs):
+        interface.declare(program, value)
+    domains = {""}
+    _tidy_nodes(program, graph, domains)
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+            del graph.initializers[name]
+        elif not (value.is_graph_input() or value.is_graph_output()):
+            value.type = value.shape = None
+    expanded = {schemas.TRAINING_DOMAIN, *(function.domain for function in model.functions.values())}
+    for domain in expanded - domains:
+        model.opset_imports.pop(domain, None)
+    model.functions.clear()
+    model.ir_version = max(model.ir_version, _OLDEST_IR_VERSION)
+
+
+def _tidy_nodes(program: Program, graph: ir.Graph, domains: set[str]) -> None:
+    """Give nodes distinct names, and drop `value_info` that the runtime can infer, since it may be stale."""
+    taken: set[str | None] = set()
+    for node in graph:
+        domains.add(node.domain)
+        while node.name and node.name in taken:
+            node.name = f"{node.name}_{len(taken)}"
+        taken.add(node.name)
+        if node in program.spare_outputs and not any(
+            value.uses() or value.is_graph_output() for value in node.outputs[program.spare_outputs[node] :]
+        ):
+            node.resize_outputs(program.spare_outputs[node])
+        if node.domain == "":
+            for value in node.outputs:
+                if value.type is not None and not value.is_graph_output():
+                    value.type = value.shape = None
+        for body in subgraphs(node) if node.attributes else ():
+            for value in (*body.inputs, *body.outputs):
+                if value.type is None:
+                    interface.declare(program, value)
+            _tidy_nodes(program, body, domains)

@@ -1,0 +1,46 @@
+"""Marker nodes. The pipeline adds a `Loss` or an `Optimizer`, and the rule with that `kind` says what it computes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from rewriter.compiler.matching import Mismatch
+from rewriter.compiler.rules import Rule
+from rewriter.diagnostics import RewriterError, suggestion
+from rewriter.engine import selection, worklist
+from rewriter.engine.state import Engine
+from rewriter.graph import schemas
+from rewriter.syntax import tree
+
+
+def kinds(rule: Rule) -> list[str]:
+    patterns = (named.pattern for named in rule.pattern.named if named.name == "kind")
+    return [str(value) for pattern in patterns if isinstance(pattern, tree.OneOf) for value in pattern.values]
+
+
+def expand(
+    engine: Engine, marker: str, kind: str, inputs: Sequence[ir.Value], settings: Mapping[str, Any], flag: str
+) -> ir.Value:
+    """Emit a marker and rewrite it at once; return its result."""
+    program = engine.program
+    rules = engine.library.candidates("prepare", (schemas.MARKER_DOMAIN, marker))
+    known = sorted({name for rule in rules for name in kinds(rule)})
+    if kind not in known:
+        raise RewriterError(
+            f"{flag} {kind!r} is not known; {suggestion(kind, known)} The choices are {', '.join(known)}".replace(
+                ";  T", "; t"
+            )
+        )
+    with engine.op.inside(label=marker.lower()):
+        result = engine.op.call_op(marker, inputs, {"kind": kind, **settings}, domain=schemas.MARKER_DOMAIN)
+    node = result.producer()
+    program.pinned.add(result)
+    worklist.run(engine, "prepare", [node])
+    if node not in program.retired:
+        failures = [selection.attempt(engine, rule, node) for rule in rules if kind in kinds(rule)]
+        reasons = dict.fromkeys(failure.reason for failure in failures if isinstance(failure, Mismatch))
+        raise RewriterError(f"no rule for {flag} {kind} fits: {'; '.join(reasons)}")
+    return program.current(result)

@@ -1,0 +1,88 @@
+"""What `apply` did: as data for programs, and as a few lines for people."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from rewriter.diagnostics import counted, listed
+
+
+@dataclass
+class Report:
+    kind: str = "forward"
+    """"loss", "outputs" (each has an incoming gradient), "jvp", "gradient_nodes", or "forward" (no gradient)."""
+    loss: str | None = None
+    seeds: dict[str, str] = field(default_factory=dict)
+    """For each output at which the gradient starts without a loss, the input that holds its incoming gradient."""
+    ignored_outputs: list[str] = field(default_factory=list)
+    wrt: list[str] = field(default_factory=list)
+    parameters: int = 0
+    """The number of elements in the stored tensors of `wrt`."""
+    gradients: dict[str, str] = field(default_factory=dict)
+    """For each tensor, the output that holds its gradient."""
+    tangents: dict[str, str] = field(default_factory=dict)
+    """For each tensor, the input or output that holds its tangent."""
+    updates: dict[str, str] = field(default_factory=dict)
+    """For each input that a step changes, the output to feed back."""
+    added_inputs: list[str] = field(default_factory=list)
+    """New inputs that have no stored value, and so must be fed."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Each stored float tensor that gets no gradient, with the reason."""
+    stops: dict[str, str] = field(default_factory=dict)
+    """Each tensor at which the gradient is stopped, with the flag or rule that stops it."""
+    rules: dict[str, int] = field(default_factory=dict)
+    """How often each rule fired."""
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    opset: int = 0
+    nodes_before: int = 0
+    nodes_after: int = 0
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        rows = [("start", self._start())]
+        if self.ignored_outputs:
+            rows.append(("ignored", f"these outputs seed nothing: {listed(self.ignored_outputs, 8)}"))
+        if self.wrt:
+            size = f", {self.parameters:,} values" if self.parameters else ""
+            rows.append(
+                (
+                    "trained" if self.parameters else "wrt",
+                    f"{counted(len(self.wrt), 'tensor')}{size}: {listed(self.wrt, 3)}",
+                )
+            )
+        rows += [
+            ("left out", f"{len(names)} {reason}: {listed(names, 2)}") for reason, names in _grouped(self.left_out)
+        ]
+        rows += [("stopped", f"by {cause}: {listed(names, 3)}") for cause, names in _grouped(self.stops)]
+        if self.added_inputs:
+            rows.append(("new inputs", listed(self.added_inputs)))
+        if self.updates:
+            rows.append(
+                ("feed back", f"{counted(len(self.updates), 'output')}: {listed(list(self.updates.values()), 2)}")
+            )
+        rows += [("note", note) for note in self.notes]
+        return "\n".join(f"{label + ':':12}{text}" for label, text in rows)
+
+    def _start(self) -> str:
+        if self.kind == "loss":
+            return f"the gradient starts at {self.loss}"
+        if self.kind == "outputs":
+            starts = listed([f"{output} (from the input {seed})" for output, seed in self.seeds.items()])
+            return f"the model has no loss, so the gradient starts at {starts}; to add a loss, use --loss-fn"
+        if self.kind == "jvp":
+            return "forward mode: a tangent goes in for each tensor below, and comes out for each float output"
+        if self.kind == "gradient_nodes":
+            return "the model's Gradient nodes are replaced by standard operators"
+        return f"no gradient; the forward graph is rewritten by {listed(list(self.rules)) or 'no rule'}"
+
+
+def _grouped(causes: dict[str, str]) -> list[tuple[str, list[str]]]:
+    groups: dict[str, list[str]] = {}
+    for name, cause in causes.items():
+        groups.setdefault(cause, []).append(name)
+    return list(groups.items())

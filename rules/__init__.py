@@ -1,0 +1,1 @@
+"""The bundled rules, shipped as `rewriter.rules`."""
