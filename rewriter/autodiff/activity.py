@@ -63,3 +63,10 @@ def focus(match: selection.Match) -> ir.Value:
     value = node.inputs[index]
     assert value is not None
     return value
+
+
+def emitted_since(engine: Engine, start: int, results: Sequence[ir.Value]) -> list[ir.Node]:
+    """Of the nodes emitted into the present graph since `start`, those that `results` need, in dependency order."""
+    fresh = set(engine.program.emitted[start:])
+    found = ordering.ancestors(engine.op.graph, results, reads=lambda n: ordering.operands(n) if n in fresh else [])
+    return [node for node in found if node in fresh]

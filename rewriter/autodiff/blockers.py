@@ -7,7 +7,7 @@ import shlex
 import string
 
 from rewriter.diagnostics import RewriterError, counted
-from rewriter.engine.state import Blocker, Engine
+from rewriter.engine.state import CAPTURED, Blocker, Engine
 from rewriter.graph import schemas
 from rewriter.graph.program import describe
 
@@ -24,9 +24,11 @@ def raise_if_blocked(engine: Engine) -> None:
     lines = []
     for (operator, edge, reason), blockers in sorted(groups.items()):
         nodes = counted(len({blocker.node for blocker in blockers}), "node")
-        lines.append(f"no gradient for {operator}, input {edge} ({nodes}, first {describe(blockers[0].node)})")
+        lines.append(
+            f"no gradient for {operator}{f', input {edge}' * (edge != CAPTURED)} ({nodes}, first {describe(blockers[0].node)})"
+        )
         lines += [f"  because:        {reason}"] if reason else []
-        lines.append(f"  write a rule:   {starting_rule(engine, blockers[0])}")
+        lines += [f"  write a rule:   {starting_rule(engine, blockers[0])}"] if edge != CAPTURED else []
         lines.append(f"  or cut it off:  --stop {shlex.quote(blockers[0].output)}")
     if lines:
         raise MissingGradient("\n".join(lines))

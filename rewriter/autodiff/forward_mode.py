@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from rewriter.autodiff import blockers, tangents
-from rewriter.autodiff.reverse import backward, emitted_since
+from rewriter.autodiff.activity import emitted_since
+from rewriter.autodiff.reverse import backward
 from rewriter.engine.state import Engine
 from rewriter.graph import ordering
 

@@ -11,19 +11,17 @@ from typing import Any
 import onnx_ir as ir
 
 from rewriter.autodiff import activity, control_flow, tangents
-from rewriter.autodiff.activity import Activity, focus
+from rewriter.autodiff.activity import Activity, emitted_since, focus
+from rewriter.autodiff.bodies import Terms
 from rewriter.compiler.matching import Mismatch
 from rewriter.compiler.rules import GRADIENT
 from rewriter.diagnostics import Fault, Unknown
 from rewriter.engine import firing, functions, selection, worklist
 from rewriter.engine.selection import Gradients, Match
-from rewriter.engine.state import Blocker, Engine
+from rewriter.engine.state import CAPTURED, Blocker, Engine, Step, Sweep
 from rewriter.engine.upgrade import upgrade
 from rewriter.graph import ordering
 from rewriter.graph.program import describe
-
-Terms = list[tuple[ir.Value, ir.Value]]
-"""Tensors, each with one term of its gradient."""
 
 
 def backward(
@@ -44,12 +42,19 @@ def backward(
             terms[value] = [tangents.total(op, terms[value])]
         return terms[value][0]
 
+    steps = []
     for node in reversed(nodes):
         if node in flow.edges and any(gradients := [gradient(value) for value in node.outputs]):
             op.memo.clear()
-            for value, term in _through(engine, node, gradients, flow):
+            fired, swept = len(engine.trace), len(engine.sweeps)
+            made = _through(engine, node, gradients, flow)
+            steps.append(Step(node, gradients, made, engine.trace[fired:], engine.sweeps[swept:]))
+            del engine.sweeps[swept:]
+            for value, term in made:
                 terms.setdefault(value, []).append(term)
-    return {value: found for value in wrt if (found := gradient(value)) is not None}
+    results = {value: found for value in wrt if (found := gradient(value)) is not None}
+    engine.sweeps.append(Sweep(list(seeds), list(wrt), flow.cut, steps, results))
+    return results
 
 
 def pullback(engine: Engine, function: Callable[..., Any], x: ir.Value, g: Any) -> Any:
@@ -70,21 +75,18 @@ def pullback(engine: Engine, function: Callable[..., Any], x: ir.Value, g: Any) 
     return found.get(argument) or tangents.zeros_like(op, x)
 
 
-def emitted_since(engine: Engine, start: int, results: Sequence[ir.Value]) -> list[ir.Node]:
-    """Of the nodes emitted since `start`, those that `results` need, in dependency order."""
-    fresh = set(engine.program.emitted[start:])
-    graph = results[0].graph if results else None
-    found = ordering.ancestors(graph, results, reads=lambda node: ordering.operands(node) if node in fresh else [])  # type: ignore[arg-type]
-    return [node for node in found if node in fresh]
-
-
 def _through(engine: Engine, node: ir.Node, gradients: Gradients, flow: Activity) -> Terms:
     if node.domain == "" and node.op_type in control_flow.OPERATORS:
-        return control_flow.differentiate(engine, node, gradients, flow, backward)
+        try:
+            return control_flow.differentiate(engine, node, gradients, flow, backward)
+        except Unknown as unknown:
+            return _blocked(engine, node, gradients, {CAPTURED: str(unknown)})
     rules = selection.candidates(engine, "gradient", node)
     decomposition = selection.choose(engine, rules, node) if rules else None
     terms: Terms = []
     missing: dict[int, str] = {}
+    if node.attributes and not flow.varied.isdisjoint(ordering.captured(node)):
+        missing[CAPTURED] = "its body reads a tensor that needs a gradient"
     for edge in flow.edges[node]:
         chosen = _rules_for(engine, node, edge, gradients, flow)
         if not chosen or (decomposition and chosen[0].rule.bundled and not decomposition.rule.bundled):
@@ -188,6 +190,6 @@ def _blocked(engine: Engine, node: ir.Node, gradients: Gradients, missing: dict[
         failures = [(r, selection.attempt(engine, r, node, edge, gradients)) for r in rules if not r.cut and not r.deep]
         near = (f"rule {r.name}: {f.reason}" for r, f in failures if isinstance(f, Mismatch) and "'@'" not in f.reason)
         engine.blockers.append(Blocker(node, edge, len(node.inputs), output, reason or next(near, "")))
-        if (value := node.inputs[edge]) is not None:
+        if edge != CAPTURED and (value := node.inputs[edge]) is not None:
             terms.append((value, engine.op.copy(value)))
     return terms

@@ -65,7 +65,8 @@ def _runaway(firing: Firing) -> RewriterError:
 def rewrite(engine: Engine, match: Match) -> list[ir.Node]:
     """Returns the emitted nodes. Raises `Fault`, with the graph unchanged, if the replacement cannot serve."""
     rule, node, found = match
-    with recorded(engine, rule, node, share=rule.kind == "finish") as emitted:
+    undifferentiated = rule.kind == "finish" or (node.domain, node.op_type) == (schemas.MARKER_DOMAIN, "Optimizer")
+    with recorded(engine, rule, node, share=undifferentiated) as emitted:
         found.bind_outputs(engine.op)
         start = len(engine.program.emitted)
         result = selection.evaluate(engine, rule, node, rule.replacement, found.bindings)

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from rewriter.diagnostics import Fault, RewriterError
 from rewriter.engine import firing
 from rewriter.engine.state import Engine
-from rewriter.graph import copying, inference
-from rewriter.graph.program import describe
+from rewriter.graph import copying, inference, ordering
+from rewriter.graph.program import all_nodes, describe
 
 
 def body_of(engine: Engine, node: ir.Node) -> ir.Function | None:
@@ -55,7 +55,13 @@ def call(engine: Engine, node: ir.Node, function: ir.Function, infer: bool = Tru
     for domain, version in function.opset_imports.items():
         program.model.opset_imports.setdefault(domain, version)
     versions = {"": function.opset_imports.get("", program.opset)}
-    return copying.copy_graph(engine.op, function.graph, node.inputs, {}, arguments, versions, infer)
+    # A body made for a node such as SequenceMap reads, by name, the tensors that the node's own body does.
+    outer = {value.name: value for value in ordering.captured(node)}
+    free = (v for inner in all_nodes(function.graph) for v in inner.inputs if v and v.graph is None) if outer else ()
+    values: copying.Substitution = {value: outer[value.name] for value in free if value.name in outer}
+    return copying.copy_graph(
+        engine.op, copying.View.of(function.graph), node.inputs, values, arguments, versions, infer
+    )
 
 
 def expand(engine: Engine, node: ir.Node, function: ir.Function, infer: bool = True) -> list[ir.Node]:

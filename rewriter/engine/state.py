@@ -13,6 +13,9 @@ from rewriter.compiler.library import Library
 from rewriter.compiler.rules import Rule
 from rewriter.graph.program import Program
 
+CAPTURED = -1
+"""In place of an input's index: the outer tensors that a node's bodies read."""
+
 
 class Firing(NamedTuple):
     """One application of a rule. Without a `rule`, the node's function body was used."""
@@ -57,6 +60,27 @@ class Blocker(NamedTuple):
     reason: str = ""
 
 
+class Step(NamedTuple):
+    """What a sweep did at one node: from the `gradients` of its outputs, it made `terms` for what the node reads."""
+
+    node: ir.Node
+    gradients: list[ir.Value | None]
+    terms: list[tuple[ir.Value, ir.Value]]
+    firings: list[Firing]
+    inner: list[Sweep]
+    """The sweeps through the node's decomposition or bodies, and those of `pullback`."""
+
+
+class Sweep(NamedTuple):
+    """One run of reverse mode. `cut` holds the inputs of each node that a stop or a zero rule cuts."""
+
+    seeds: list[tuple[ir.Value, ir.Value]]
+    wrt: list[ir.Value]
+    cut: dict[ir.Node, list[int]]
+    steps: list[Step]
+    gradients: dict[ir.Value, ir.Value]
+
+
 @dataclass(eq=False)
 class Engine:
     op: Context
@@ -66,6 +90,8 @@ class Engine:
     trace: list[Firing] = field(default_factory=list)
     cuts: list[Cut] = field(default_factory=list)
     blockers: list[Blocker] = field(default_factory=list)
+    sweeps: list[Sweep] = field(default_factory=list)
+    """The outermost sweeps; the others are in their steps."""
     roles_used: set[Rule] = field(default_factory=set)
     origins: dict[ir.Node, Firing] = field(default_factory=dict)
     """The firing that emitted each node."""

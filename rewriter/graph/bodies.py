@@ -45,18 +45,19 @@ def _stacked(fact: Fact, axis: int, size: Any) -> Fact:
     return fact._replace(shape=(*fact.shape[:axis], size, *fact.shape[axis:]))
 
 
-def results(program: Program, body: ir.Graph) -> list[Fact]:
-    """The facts of a body's outputs, less each size that can be read only inside it."""
+def outside(program: Program, value: ir.Value, body: ir.Graph) -> Fact:
+    """The fact of a body's tensor, less each size that can be read only inside that body."""
 
     def outer(size: Any) -> Any:
         inner = size is not None and any(program.current(a.operands[0]).graph is body for a in sizes.leaves(size))
         return None if inner else size
 
-    found = [program.fact(value) for value in body.outputs]
-    return [
-        Fact(f.dtype, f.shape and tuple(map(outer, f.shape)), f.content if f.containers else None, f.containers)
-        for f in found
-    ]
+    dtype, shape, content, containers = program.fact(value)
+    return Fact(dtype, shape and tuple(map(outer, shape)), content if containers else None, containers)
+
+
+def results(program: Program, body: ir.Graph) -> list[Fact]:
+    return [outside(program, value, body) for value in body.outputs]
 
 
 def _enter(program: Program, node: ir.Node, infer_body: InferBody, given: Sequence[Fact]) -> list[Fact]:
@@ -89,6 +90,11 @@ def _if(program: Program, node: ir.Node, infer_body: InferBody) -> list[Fact]:
 def _loop(program: Program, node: ir.Node, infer_body: InferBody) -> list[Fact]:
     """A carried value may change its shape, so its fact is widened until a trip leaves it as it is."""
     counter, flag, *carried = _first_trip(program, node)
+    # onnxruntime gives these two the rank that the body declares.
+    stated = [facts.declared(value).shape for value in node.attributes["body"].value.inputs[:2]]
+    counter, flag = (
+        f if s is None else f._replace(shape=(1,) * len(s)) for f, s in zip((counter, flag), [*stated, None, None])
+    )
     while True:
         _, *found = _enter(program, node, infer_body, [counter, flag, *carried])
         widened = [facts.common(before, after) for before, after in zip(carried, found)]
@@ -98,6 +104,8 @@ def _loop(program: Program, node: ir.Node, infer_body: InferBody) -> list[Fact]:
 
 
 def _scan(program: Program, node: ir.Node, infer_body: InferBody) -> list[Fact]:
+    if program.version(node) < 9:
+        return _batched_scan(program, node, infer_body)
     given = _first_trip(program, node)
     found = _enter(program, node, infer_body, given)
     states = len(given) - (node.attributes.get_int("num_scan_inputs") or 0)
@@ -106,6 +114,17 @@ def _scan(program: Program, node: ir.Node, infer_body: InferBody) -> list[Fact]:
     trips = shape[(node.attributes.get_ints("scan_input_axes") or [0])[0]] if shape else None
     axes = node.attributes.get_ints("scan_output_axes") or [0] * len(found)
     return [*given[:states], *(_stacked(fact, axis, trips) for fact, axis in zip(found[states:], axes))]
+
+
+def _batched_scan(program: Program, node: ir.Node, infer_body: InferBody) -> list[Fact]:
+    """In opset 8 the first input holds lengths, and all others have a batch axis in front."""
+    inputs = [NOTHING if value is None else program.fact(value) for value in node.inputs[1:]]
+    count = node.attributes.get_int("num_scan_inputs") or 0
+    given = body_inputs("Scan", [_without_axis(fact, 0) for fact in inputs], {"num_scan_inputs": count})
+    found = _enter(program, node, infer_body, given)[len(inputs) - count :]
+    batch, trips = (*(inputs[-1].shape or ()), None, None)[:2]
+    stacks = (_stacked(_stacked(fact, 0, trips), 0, batch) for fact in found)
+    return [*(fact._replace(content=None) for fact in inputs[:-count]), *stacks]
 
 
 def _sequence_map(program: Program, node: ir.Node, infer_body: InferBody) -> list[Fact]:

@@ -150,15 +150,21 @@ class Builder(onnxscript.BuilderBase):
 
     def trace(self, inputs: Sequence[Fact], function: Callable[..., Any]) -> ir.Graph:
         """A body that takes tensors with these facts, and computes what `function` emits and returns."""
-        program = self.program
         graph = ir.Graph([], [], nodes=[], name=self.label)
-        for fact in inputs:
-            graph.inputs.append(value := ir.Value())
-            program.christen(value, f"{self.label}/input")
-            program.learn(value, fact)
+        arguments = [self.body_input(graph, fact) for fact in inputs]
         with self.inside(graph):
-            returned = function(*graph.inputs)
-            for result in returned if isinstance(returned, list) else [returned]:
+            returned = function(*arguments)
+        return self.close_body(graph, returned if isinstance(returned, list) else [returned])
+
+    def body_input(self, graph: ir.Graph, fact: Fact) -> ir.Value:
+        graph.inputs.append(value := ir.Value())
+        self.program.christen(value, f"{self.label}/input")
+        self.program.learn(value, fact)
+        return value
+
+    def close_body(self, graph: ir.Graph, results: Sequence[Any]) -> ir.Graph:
+        with self.inside(graph):
+            for result in results:
                 value = self.tensor(result)
                 if value.graph is not graph or value.producer() is None or value.is_graph_output():
                     value = self.copy(value)

@@ -18,7 +18,7 @@ from rewriter.graph.bodies import CONTROL_FLOW
 from rewriter.graph.facts import NOTHING, Fact
 from rewriter.graph.operands import Operands, Undetermined
 from rewriter.graph.program import Program, describe
-from rewriter.graph.schemas import GRADIENT_OPERATOR, attribute_value
+from rewriter.graph.schemas import GRADIENT_OPERATOR, NEWEST_OPSET, attribute_value
 from rewriter.graph.shapes import SHAPES
 from rewriter.graph.sizes import Size
 
@@ -54,7 +54,22 @@ def infer_graph(program: Program, graph: ir.Graph) -> None:
             try:
                 infer(program, node)
             except Fault as fault:
-                raise RewriterError(f"the model is not valid at node {describe(node)!r}: {fault}") from None
+                if not _infer_as_newest(program, node):
+                    raise RewriterError(f"the model is not valid at node {describe(node)!r}: {fault}") from None
+
+
+def _infer_as_newest(program: Program, node: ir.Node) -> bool:
+    """People relabel a model from the newest opset to the one before, which runtimes load. Its nodes mean the same."""
+    if node.domain or program.version(node) != NEWEST_OPSET - 1:
+        return False
+    version, node.version = node.version, NEWEST_OPSET
+    try:
+        infer(program, node)
+    except Fault:
+        return False
+    finally:
+        node.version = version
+    return True
 
 
 def infer(program: Program, node: ir.Node, only_new: bool = False) -> None:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 OLDEST_TARGET = 18
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 MARKER_DOMAIN = "rewriter"
-MARKERS = ("Loss", "Optimizer")
+MARKERS = ("Loss", "Optimizer", "LowRank")
 TRAINING_DOMAIN = "ai.onnx.preview.training"
 GRADIENT_OPERATOR = (TRAINING_DOMAIN, "Gradient")
 
