@@ -15,6 +15,8 @@ from rewriter.diagnostics import Fault
 from rewriter.graph import literals, sizes
 
 LARGEST_SAMPLE = 100_000
+KIND = "rewriter.sample"
+"""The key in a sample's `meta` that says how the checker is to store it."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Sample:
     shape: tuple[int, ...]
     draw: Callable[[np.random.Generator], np.ndarray]
     dtype: ir.DataType | None = None
+    fixed_shape: bool = False
+    """A short list of integers, such as axes, is as long in a model with symbolic sizes."""
 
 
 def _shape(shape: Any) -> tuple[int, ...]:
@@ -49,17 +53,32 @@ def _uniform(op: Context, shape: Any, low: Any, high: Any) -> ir.Value:
     return op.sample(Sample(dims, lambda rng: rng.uniform(low, high, dims)))
 
 
-def _integers(op: Context, shape: Any, low: Any, high: Any) -> ir.Value:
+def _type(dtype: Any) -> ir.DataType | None:
+    if dtype is not None and not isinstance(dtype, ir.DataType):
+        raise Fault(f"expected a type such as int64, got {literals.shown(dtype)}")
+    return dtype
+
+
+def _integers(op: Context, shape: Any, low: Any, high: Any, dtype: Any = ir.DataType.INT64) -> ir.Value:
     dims = _shape(shape)
     _bounds(integer(low), integer(high))
-    return op.sample(Sample(dims, lambda rng: rng.integers(low, high, dims), ir.DataType.INT64))
+    literals.to_array([low, high - 1], _type(dtype) or ir.DataType.INT64)
+    return op.sample(Sample(dims, lambda rng: rng.integers(low, high, dims), dtype))
 
 
 def _given(op: Context, values: Any, dtype: Any = None) -> ir.Value:
-    if dtype is not None and not isinstance(dtype, ir.DataType):
-        raise Fault(f"expected a type such as int64, got {literals.shown(dtype)}")
-    array = literals.to_array(values, dtype or ir.DataType.DOUBLE)
-    return op.sample(Sample(array.shape, lambda rng: array, dtype))
+    array = literals.to_array(values, _type(dtype) or ir.DataType.DOUBLE)
+    return op.sample(Sample(array.shape, lambda rng: array, dtype, array.dtype.kind == "i" and array.ndim < 2))
+
+
+def _stored_as(kind: str) -> Callable[[Context, Any], ir.Value]:
+    def store(op: Context, sample: Any) -> ir.Value:
+        if not (isinstance(sample, ir.Value) and KIND in sample.meta):
+            raise Fault(f"{kind} takes what normal, uniform, integers or given made")
+        sample.meta[KIND] = kind
+        return sample
+
+    return store
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -67,4 +86,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "uniform": _uniform,
     "integers": _integers,
     "given": _given,
+    "initializer": _stored_as("initializer"),
+    "constant": _stored_as("constant"),
 }

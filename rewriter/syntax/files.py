@@ -18,18 +18,25 @@ _MARKS = (
 )
 
 
-def read_sources(paths: Iterable[str | os.PathLike[str]]) -> list[Source]:
-    """Read each file, and each `.rules` file under each folder, once."""
-    files: dict[Path, Path] = {}
-    for path in map(Path, paths):
-        found = [path]
-        if path.is_dir():
-            found = sorted(p for p in path.rglob("*") if p.suffix.lower() == ".rules" and not p.name.startswith("."))
-            if not found:
-                raise RewriterError(f"the folder {path} holds no .rules file")
-        for file in found:
-            files.setdefault(file.resolve(), file)
-    return [_read(file) for file in files.values()]
+def read_sources(paths: Iterable[str | os.PathLike[str] | Source]) -> list[Source]:
+    """Read each file, and each `.rules` file under each folder, once. A `Source` is passed on as it is."""
+    files: dict[Path | Source, Path | Source] = {}
+    for path in paths:
+        if isinstance(path, Source):
+            files[path] = path
+        else:
+            for file in _files_at(Path(path)):
+                files.setdefault(Path(os.path.realpath(file)), file)
+    return [file if isinstance(file, Source) else _read(file) for file in files.values()]
+
+
+def _files_at(path: Path) -> list[Path]:
+    if not os.path.isdir(path):
+        return [path]
+    found = (p for p in path.rglob("*") if p.suffix.lower() == ".rules" and not p.name.startswith("."))
+    if files := sorted(file for file in found if not file.is_dir()):
+        return files
+    raise RewriterError(f"the folder {path} holds no .rules file")
 
 
 def _read(path: Path) -> Source:

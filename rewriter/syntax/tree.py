@@ -9,7 +9,7 @@ from typing import Any
 
 from rewriter.diagnostics import Span
 
-PHASES = ("upgrade", "prepare", "gradient", "finish")
+PHASES = ("upgrade", "lora", "prepare", "gradient", "finish")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Numerical checks of rules and of whole models."""

@@ -1,0 +1,198 @@
+"""Proves a set of rules: tries their examples, generated ones and borrowed ones, and gives each rule a verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from rewriter.compiler import bundle
+from rewriter.compiler.library import bundled_definition
+from rewriter.compiler.rules import GRADIENT, ROLE, Rule
+from rewriter.diagnostics import RewriterError, RuleError, listed
+from rewriter.syntax import tree
+from rewriter.verify import blame, cases, generation
+from rewriter.verify.cases import Case, Setup
+from rewriter.verify.execution import CannotRun
+from rewriter.verify.findings import FAILED, RAN, UNPROVED, Findings, Verdict
+from rewriter.verify.meaning import Meaningless
+from rewriter.verify.trial import FORWARD_ONLY, PROVED, Outcome, Trial, exemption
+
+_MOST_BORROWED = 16
+_INEXACT_HINT = 'if it departs from the truth on purpose, say so: rule {} inexact "why": ...'
+
+
+@dataclass
+class Prover:
+    """`rules` are those under check; others may fire, and are blamed if they are at fault."""
+
+    rules: Sequence[Rule]
+    setup: Setup
+    findings: Findings = field(default_factory=Findings)
+    credits: dict[Rule, str] = field(default_factory=dict)
+    counts: dict[Rule, int] = field(default_factory=dict)
+    reached: set[Rule] = field(default_factory=set)
+    reasons: dict[Rule, str] = field(default_factory=dict)
+    failures: list[tuple[Case, Outcome, Sequence[str]]] = field(default_factory=list)
+    tried: dict[str, list[Outcome]] = field(default_factory=dict)
+
+    def prove(self, examples: Sequence[Case]) -> Findings:
+        for case in examples:
+            self.attempt(case)
+        named = {key for case in examples for key in case.operators}
+        for rule in self.rules:
+            if not rule.bundled or (rule.kind == GRADIENT and not rule.operators <= named):
+                self._generate(rule)
+        for rule in self.rules:
+            if not rule.bundled or rule not in self.reached:
+                self._borrow(rule)
+            if rule.bundled and rule not in self.reached:
+                self._generate(rule)
+        return self._conclude()
+
+    def _generate(self, rule: Rule) -> None:
+        found = generation.search(rule, self.setup, thorough=not rule.bundled)
+        outcomes = [outcome for case, trial in found.trials for outcome in self.attempt(case, trial)]
+        if rule not in self.credits:
+            self.reasons[rule] = _why_not(rule, outcomes) if outcomes else found.reason
+
+    def _borrow(self, rule: Rule) -> None:
+        """The bundled examples know the shapes that Conv or LSTM need."""
+        fitting = [case for case in bundled_examples() if case.operators & rule.operators]
+        for case in fitting[:: 1 + len(fitting) // _MOST_BORROWED]:
+            self.attempt(case)
+            if rule.bundled and rule in self.reached:
+                break
+
+    def attempt(self, case: Case, trial: Trial | None = None) -> list[Outcome]:
+        span = case.syntax.span
+        key = span.source.text if span.source.path == "generated" else str(span)
+        if key not in self.tried:
+            self.tried[key] = []
+            try:
+                trial = trial or Trial(cases.build(case, self.setup).forward, self.setup)
+                for outcome, without in self._outcomes(case, trial):
+                    self._record(case, outcome, without)
+                    self.tried[key].append(outcome)
+            except Meaningless as error:
+                self.reasons |= {rule: str(error) for rule in self.rules if rule.operators & case.operators}
+            except CannotRun as error:
+                self.findings.errors += [str(RuleError(span, f"this example does not run: {error}"))] * case.written
+            except RewriterError as error:
+                self.findings.errors += [str(error)] * case.written
+        return self.tried[key]
+
+    def _outcomes(self, case: Case, trial: Trial) -> Iterator[tuple[Outcome, Sequence[str]]]:
+        """The variants of one example, up to the first that fails."""
+        without: Sequence[str] = ()
+        outcome = trial.run("static")
+        if outcome.is_blocked and not (case.written and self.rules[:1] and self.rules[0].bundled):
+            if case.written:
+                self.findings.warnings.append(f"{case.syntax.span}: {outcome.rewritten.error}")
+            self.reasons |= {rule: str(outcome.rewritten.error) for rule in outcome.rewritten.refusing}
+            outcome = trial.run("static", without := sorted(outcome.rewritten.blocked))
+        yield outcome, without
+        if outcome.failure or trial.forward.refused is not None:
+            return
+        if not trial.forward.options and any(self._needs_forward_only(rule, case) for rule in self.rules):
+            yield (forward_only := trial.run(FORWARD_ONLY)), ()
+            if forward_only.failure:
+                return
+        elif not case.written and not any(rule in self.rules for rule in outcome.credits):
+            return
+        for sizes in ("symbolic", "first", "batch") if any(a.ndim for a in trial.forward.feed.values()) else ():
+            outcome = trial.run(sizes, without)
+            if not _is_refusal(outcome):
+                yield outcome, without
+                break
+        if outcome.failure is None or _is_refusal(outcome):
+            try:
+                wide = Trial(cases.build(case, self.setup, ir.DataType.DOUBLE).forward, self.setup)
+            except RewriterError:  # not every operator takes float64
+                return
+            if wide.stock is not None or (case.written and not any(domain for domain, _ in case.operators)):
+                if not (outcome := wide.run("static", without)).is_blocked:
+                    yield outcome, without
+
+    @staticmethod
+    def _needs_forward_only(rule: Rule, case: Case) -> bool:
+        """A gradient may keep a simplification from matching, and a gradient rule a decomposition from firing."""
+        fits = not rule.operators.isdisjoint(case.operators)
+        return fits and (rule.kind == "finish" or (rule.kind == "gradient" and not rule.bundled))
+
+    def _record(self, case: Case, outcome: Outcome, without: Sequence[str]) -> None:
+        acting = {*(use.rule for use in outcome.uses), *outcome.rewritten.refusing}
+        if outcome.failure is None:
+            for rule, reason in outcome.credits.items():
+                self.counts[rule] = self.counts.get(rule, 0) + 1
+                if self.credits.get(rule) != PROVED:
+                    self.credits[rule] = reason
+            self.reached.update(outcome.credits)
+        elif case.written or not _is_refusal(outcome):
+            if case.written or isinstance(outcome.rewritten.error, RuleError) or not acting.isdisjoint(self.rules):
+                self.failures.append((case, outcome, without))
+                self.reached.update(acting)
+
+    def _conclude(self) -> Findings:
+        failed: dict[Rule, Verdict] = {}
+        self.failures.sort(key=lambda entry: sum(array.size for array in entry[1].forward.feed.values()))
+        for case, outcome, without in self.failures:
+            if failed and not failed.keys().isdisjoint(blame.suspects(outcome, self.setup, without, self.credits)):
+                continue
+            outcome = blame.shrink(outcome, self.setup, without)
+            assert outcome.failure is not None
+            found, lines = blame.suspects(outcome, self.setup, without, self.credits), blame.describe(outcome)
+            lines += [f"shrunk from the example at {case.syntax.span}"] * (case.syntax.span.source.path != "generated")
+            if not found:
+                text = "\n  ".join([f"{case.syntax.span}: this example fails: {outcome.failure.headline}", *lines])
+                self.findings.errors += [text] * (text not in self.findings.errors)
+            for rule in found:
+                extra = [f"the fault may lie in {listed([r.name for r in found if r is not rule])}"] * (len(found) > 1)
+                if outcome.failure.kind in ("value", "gradient") and not rule.bundled and not exemption(rule):
+                    extra.append(_INEXACT_HINT.format(rule.name))
+                verdict = _verdict(rule, FAILED, outcome.failure.headline)
+                failed.setdefault(rule, dataclasses.replace(verdict, details=(*lines, *extra)))
+        self.findings.verdicts += [failed.pop(rule, None) or self._passed(rule) for rule in self.rules]
+        self.findings.verdicts += failed.values()
+        return self.findings
+
+    def _passed(self, rule: Rule) -> Verdict:
+        if (reason := self.credits.get(rule)) is not None:
+            verdict = _verdict(rule, PROVED, "") if reason == PROVED else _verdict(rule, RAN, reason)
+            return dataclasses.replace(verdict, trials=self.counts[rule])
+        if rule in self.reached:
+            return _verdict(rule, UNPROVED, "it fired only where something else failed")
+        reason = self.reasons.get(rule, "no input reached it")
+        advice = () if reason.startswith(("unreachable", "nothing says")) else ("add an `example` on which it fires",)
+        return dataclasses.replace(_verdict(rule, UNPROVED, reason), details=advice)
+
+
+def _verdict(rule: Rule, status: str, reason: str) -> Verdict:
+    return Verdict(rule.name, str(rule.syntax.span), status, reason)
+
+
+def _is_refusal(outcome: Outcome) -> bool:
+    """A rule may decline a node, or ask for static sizes. That is an error for the user, but no wrong number."""
+    error = outcome.rewritten.error
+    return outcome.is_blocked or (error is not None and "known before the model runs" in str(error))
+
+
+def _why_not(rule: Rule, outcomes: Sequence[Outcome]) -> str:
+    """The pattern matched these examples, and yet the rule earned nothing."""
+    if any(use.rule is rule for outcome in outcomes for use in outcome.uses):
+        return "it fired, but nothing that depends on it could be compared"
+    uses = [use for outcome in outcomes for use in outcome.uses if use.direct and use.rule.kind != ROLE]
+    earlier = [u.rule for u in uses if not u.rule.bundled] or [u.rule for u in uses if u.rule.kind != GRADIENT]
+    stops = [use.rule for use in uses if use.rule.cut == "stop"]
+    if winners := list(dict.fromkeys(other.name for other in earlier or stops)):
+        return f"unreachable: on every input that it matches, {listed(winners)} comes first"
+    return "its pattern matches, but it never fired"
+
+
+@functools.cache
+def bundled_examples() -> list[Case]:
+    items = (entry.item for entry in bundle.index().examples)
+    return [Case(item, bundled_definition, written=False) for item in items if isinstance(item, tree.Example)]
