@@ -1,0 +1,127 @@
+"""RNN, GRU and LSTM, against onnxruntime's kernels and against PyTorch."""
+
+import io
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from layer_support import assert_higher_orders, assert_right, backward, evaluator, one_node, operators
+from support import normal, run
+
+import rewriter
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+
+
+def layer(kind, lengths=None, peepholes=False, bare=False, steps=4, dtype=np.float32, outputs=None, **settings):
+    ways, gates, batch, width = 1 + (settings.get("direction") == "bidirectional"), GATES[kind], 3, 2
+    lead, state = ((batch, steps), (batch, ways)) if settings.get("layout") else ((steps, batch), (ways, batch))
+    shapes = [(*lead, 5), (ways, gates * width, 5), (ways, gates * width, width), (ways, 2 * gates * width)]
+    shapes += [(*state, width)] * (1 + (kind == "LSTM")) + [(ways, 3 * width)] * peepholes
+    inputs = [0.6 * normal(*shape, seed=i, dtype=dtype) for i, shape in enumerate(shapes)]
+    inputs.insert(4, lengths and np.int32(lengths))
+    return one_node(kind, inputs[:3] if bare else inputs, outputs or 2 + (kind == "LSTM"), hidden_size=width, **settings)
+
+
+@pytest.mark.parametrize("kind", GATES)
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"bare": True, "opset": 7},
+        {"direction": "reverse", "symbolic": True, "outputs": ["", "o1"]},
+        {"direction": "bidirectional", "lengths": [4, 1, 2], "symbolic": True, "opset": 22},
+        {"direction": "bidirectional", "lengths": [2, 0, 3], "clip": 0.7},
+        {"steps": 1, "outputs": 1},
+    ],
+    ids=str,
+)
+def test_agrees_with_the_kernel(kind, form):
+    assert_right(*layer(kind, **form), step=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [
+        ("GRU", {"linear_before_reset": 1, "direction": "bidirectional", "lengths": [4, 0, 2], "symbolic": True}),
+        ("GRU", {"linear_before_reset": 1, "bare": True}),
+        ("GRU", {"linear_before_reset": 1, "clip": 0.7}),
+        ("GRU", {"activations": ["HardSigmoid", "Softsign"]}),
+        ("LSTM", {"peepholes": True, "direction": "bidirectional", "symbolic": True}),
+        ("LSTM", {"peepholes": True, "input_forget": 1, "clip": 0.3}),
+        ("LSTM", {"outputs": ["", "", "o2"]}),
+        ("LSTM", {"activations": ["Sigmoid", "Relu", "Softplus"], "lengths": [1, 2, 3]}),
+        (
+            "LSTM",
+            {
+                "direction": "bidirectional",
+                "activations": ["HardSigmoid", "Tanh", "Elu", "Affine", "LeakyRelu", "ScaledTanh"],
+                "activation_alpha": [0.3, 0.8, 0.4, 0.2, 1.5],
+                "activation_beta": [0.4, 0.1, 0.7],
+            },
+        ),
+        ("RNN", {"activations": ["Relu"]}),
+        ("RNN", {"activations": ["ThresholdedRelu"], "activation_alpha": [0.1]}),
+        (
+            "RNN",
+            {
+                "direction": "bidirectional",
+                "activations": ["Tanh", "LeakyRelu"],
+                "activation_alpha": [0.0, 0.3],
+                "activation_beta": [0.0, 0.0],
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_variants_of_the_cells(kind, form):
+    assert_right(*layer(kind, **form), step=5e-4)
+
+
+@pytest.mark.parametrize("kind", GATES)
+def test_batch_first_in_float64(kind):
+    model, feed = layer(kind, layout=1, direction="bidirectional", dtype=np.float64, symbolic=True)
+    assert_right(model, feed, reference=True, step=1e-6)
+
+
+@pytest.mark.parametrize("form", [{}, {"peepholes": True}])
+def test_padding_may_hold_anything(form):
+    model, feed = layer("LSTM", lengths=[4, 1, 2], direction="bidirectional", **form)
+    values = evaluator(model)(feed)
+    clean, _ = backward(model, feed, values)
+    feed["i0"][1:, 1] = np.nan
+    for name, found in backward(model, feed, values)[0].items():
+        np.testing.assert_array_equal(found, clean[name])
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [("RNN", {}), ("GRU", {"linear_before_reset": 1}), ("LSTM", {"lengths": [4, 1, 2]}), ("LSTM", {"peepholes": True})],
+)
+def test_higher_orders(kind, form):
+    assert_higher_orders(*layer(kind, **form))
+
+
+def test_a_layer_that_no_gradient_passes_keeps_its_kernel():
+    model, _ = layer("LSTM", outputs=1)
+    model.graph.node.append(onnx.helper.make_node("Tanh", ["o0"], ["y"]))
+    model.graph.output[0].name = "y"
+    assert "LSTM" in operators(rewriter.apply(model, wrt=["o0"]))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", GATES)
+def test_agrees_with_pytorch(kind):
+    torch.manual_seed(0)
+    net, file = getattr(torch.nn, kind)(3, 4, 2, batch_first=True, bidirectional=True), io.BytesIO()
+    sizes = {"x": {0: "batch", 1: "time"}}
+    options = {"input_names": ["x"], "dynamic_axes": sizes, "dynamo": False, "do_constant_folding": False}
+    torch.onnx.export(net, (torch.zeros(1, 2, 3),), file, **options)
+    model, x = onnx.load_from_string(file.getvalue()), normal(2, 5, 3)
+    y, states = net(torch.tensor(x))
+    outputs = [y, *states] if kind == "LSTM" else [y, states]
+    seeds = [normal(*output.shape, seed=i) for i, output in enumerate(outputs)]
+    torch.autograd.backward(outputs, [torch.tensor(seed) for seed in seeds])
+    found = run(rewriter.apply(model), {f"{v.name}_grad": seed for v, seed in zip(model.graph.output, seeds)}, x=x)
+    for name, weight in net.named_parameters():
+        np.testing.assert_allclose(found[f"{name}_grad"], weight.grad, atol=1e-5, rtol=1e-4, err_msg=name)
