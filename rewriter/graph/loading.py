@@ -9,47 +9,71 @@ import onnx
 import onnx_ir as ir
 
 from rewriter.diagnostics import RewriterError
-from rewriter.graph import ordering, schemas
-from rewriter.graph.program import all_nodes, describe, subgraphs
+from rewriter.graph import formats, ordering, slots, tensors
+from rewriter.graph.payloads import Payloads
+from rewriter.graph.program import subgraphs
+from rewriter.graph.saving import SOURCES
+from rewriter.graph.structure import Survey
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
+NODES = "rewriter.nodes"
+"""The key in a loaded model's `meta` of the number of its nodes once its functions are expanded."""
+TRAINING_INFO = "training_info"
+"""The key of its `TrainingInfoProto`s, for which onnx_ir has no place."""
+_MOST_COPIED = 4096  # bytes of a Constant node
+
 
 def load(model: ModelLike) -> ir.Model:
-    """A private copy of the model, with its nodes in dependency order."""
-    if isinstance(model, ir.Model):
-        loaded = model.clone()
-    elif isinstance(model, onnx.ModelProto):
-        loaded = ir.from_proto(onnx.ModelProto.FromString(model.SerializeToString()))
-    elif isinstance(model, str | os.PathLike):
-        loaded = _read(Path(model))
-    else:
-        raise RewriterError(f"a model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model).__name__}")
-    if "ai.onnx" in loaded.opset_imports:
-        loaded.opset_imports.setdefault("", loaded.opset_imports.pop("ai.onnx"))
-    if (opset := loaded.opset_imports.setdefault("", schemas.OLDEST_TARGET)) > schemas.NEWEST_OPSET:
+    """A private, well-formed copy of the model, with its nodes in dependency order.
+
+    Sparse tensors come dense, and external ones as `tensors.Streamed`. An `ir.Model` shares its tensors' data.
+    """
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    survey = Survey(payloads := Payloads(path))
+    try:
+        proto = formats.read(path) if path else _private_message(model, payloads)
+        survey.check(proto)
+        loaded = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise RewriterError(f"the model is not valid: {str(cause)[:300]}") from None
+    except MemoryError:
         raise RewriterError(
-            f"the model has opset {opset}, but the newest known here is {schemas.NEWEST_OPSET}; upgrade onnx"
-        )
-    for node in all_nodes(loaded.graph):
-        for value in node.inputs:
-            if (
-                value is not None
-                and value.producer() is None
-                and not (value.is_graph_input() or value.is_initializer())
-            ):
-                raise RewriterError(f"node {describe(node)!r} reads {value.name!r}, which nothing defines")
-    sort(loaded.graph)
+            "there is not enough memory to load the model; store its weights as external data"
+        ) from None
+    payloads.bind(loaded)
+    if not survey.in_order:
+        for graph in (loaded.graph, *(function.graph for function in loaded.functions.values())):
+            sort(graph)
+    inherited = model.meta if isinstance(model, ir.Model) else {}
+    loaded.meta[SOURCES] = [*inherited.get(SOURCES, ()), *([os.path.abspath(path)] if path else []), *payloads.files]
+    loaded.meta[TRAINING_INFO] = [*inherited.get(TRAINING_INFO, ()), *proto.training_info]
+    loaded.meta[NODES] = survey.nodes
     return loaded
 
 
-def _read(path: Path) -> ir.Model:
-    try:
-        return ir.load(path)
-    except OSError as error:
-        raise RewriterError(f"cannot read {path}: {error.strerror}") from None
-    except Exception as error:
-        raise RewriterError(f"{path} is not an ONNX model: {error}") from None
+def _private_message(model: object, payloads: Payloads) -> onnx.ModelProto:
+    if isinstance(model, onnx.ModelProto):  # the caller may change it before the result is saved
+        proto = onnx.ModelProto()
+        proto.CopyFrom(model)
+        return proto
+    if not isinstance(model, ir.Model):
+        raise RewriterError(f"a model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model).__name__}")
+    for name, value in model.graph.initializers.items():
+        if value.const_value is None:
+            raise RewriterError(f"the initializer {name!r} has no value")
+    stand_ins = {}
+    for slot in slots.all_slots(model):
+        tensor = slot.tensor
+        if tensor.dtype is ir.DataType.STRING:
+            stand_ins[slot] = tensors.alias(tensor)
+        elif not slot.attribute or isinstance(tensor, ir.ExternalTensor) or tensor.nbytes > _MOST_COPIED:
+            stand_ins[slot] = payloads.lend(tensor)
+    with slots.standing_in(stand_ins):
+        return ir.serde.serialize_model(model)
 
 
 def sort(graph: ir.Graph) -> None:

@@ -10,7 +10,7 @@ from rewriter.engine import functions, worklist
 from rewriter.engine.upgrade import upgrade
 from rewriter.graph import ordering, schemas
 from rewriter.graph.program import Program, all_nodes, subgraphs
-from rewriter.pipeline import interface
+from rewriter.pipeline import interface, precision
 from rewriter.pipeline.job import Job
 
 _OLDEST_IR_VERSION = 8  # the one that came with opset 18
@@ -24,13 +24,18 @@ def finish(job: Job) -> ir.Model:
     for stored, updated in program.updates.items():
         interface.make_feedable(job, stored)
         report.updates[stored.name or ""] = interface.add_output(job, updated, f"{stored.name}_next", stored)
+    for request in job.requests.values() if report.kind == "gradient_nodes" else ():
+        for x in request.xs:
+            interface.make_feedable(job, program.current(x))
     upgrade(engine, functions.inline(engine, worklist.inner_first(graph), everything=True))
     program.pinned.clear()
     program.stopped.clear()
     ordering.settle(program, graph)
     fired = len(engine.trace)
     worklist.run(engine, "finish", worklist.inner_first(graph))
-    if len(engine.trace) > fired:
+    if job.halves:
+        _narrow(job)
+    if len(engine.trace) > fired or job.halves:
         ordering.settle(program, graph)
     _tidy(job)
     own = set(job.inputs)
@@ -39,6 +44,20 @@ def finish(job: Job) -> ir.Model:
     report.rules = dict(collections.Counter(firing.rule.name for firing in engine.trace if firing.rule))
     report.opset, report.nodes_after = program.opset, sum(1 for _ in all_nodes(graph))
     return program.model
+
+
+def _narrow(job: Job) -> None:
+    """Labels get the prediction's type. What an optimizer updates stays float32: small steps vanish in 16 bits."""
+    program, options, updates = job.program, job.options, job.report.updates
+    halves = {program.current(value): kind for value, kind in job.halves.items()}
+    predictions = [program.names[name] for name in options.prediction] or map(program.current, job.outputs)
+    kinds = {halves.get(value) for value in predictions if program.fact(value).is_float}
+    if options.loss_fn and len(kinds) == 1 and (kind := kinds.pop()):
+        others = {*job.report.tangents.values(), *updates, job.report.rate_input}
+        added = [v for v in program.graph.inputs[len(job.inputs) :] if not v.is_initializer() and v.name not in others]
+        halves |= {value: kind for value in added if program.fact(value).dtype is precision.FLOAT}
+    masters = {*updates, *updates.values()} if options.optimizer else set()
+    precision.narrow(job.engine.op, {value: kind for value, kind in halves.items() if value.name not in masters})
 
 
 def _tidy(job: Job) -> None:
@@ -72,12 +91,15 @@ def _tidy_nodes(program: Program, graph: ir.Graph, domains: set[str]) -> None:
             value.uses() or value.is_graph_output() for value in node.outputs[program.spare_outputs[node] :]
         ):
             node.resize_outputs(program.spare_outputs[node])
-        if node.domain == "":
-            for value in node.outputs:
-                if value.type is not None and not value.is_graph_output():
-                    value.type = value.shape = None
+        for value in node.outputs:
+            if value.type is None or value.is_graph_output():
+                continue
+            if program.signature(node).schema is not None:
+                value.type = value.shape = None
+            elif value in program.facts:
+                interface.declare(program, value)
         for body in subgraphs(node) if node.attributes else ():
             for value in (*body.inputs, *body.outputs):
-                if value.type is None:
+                if value.type is None or value in program.facts:
                     interface.declare(program, value)
             _tidy_nodes(program, body, domains)

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from rewriter.graph import facts
+from rewriter.graph import facts, sizes
 from rewriter.graph.facts import Fact
 from rewriter.graph.program import Program
 from rewriter.graph.sizes import Size
+from rewriter.pipeline import precision
 from rewriter.pipeline.job import Job
 
 
+def _input_name(program: Program, size: Size) -> str | None:
+    """The name that an input of the model gave to a symbolic size."""
+    if size.atom is None or size.atom.kind != "axis":
+        return None
+    source, axis = size.atom.operands
+    shape = facts.declared(source).shape if source.graph is program.graph and source.is_graph_input() else None
+    return shape[axis] if shape and isinstance(shape[axis], str) else None
+
+
 def _declared_shape(program: Program, fact: Fact) -> ir.Shape | None:
-    """A symbolic size keeps its name where an input of the model gave it one."""
-
-    def size(dim: int | Size | None) -> int | str | None:
-        if not isinstance(dim, Size):
-            return dim
-        if dim.atom is None or dim.atom.kind != "axis" or dim.atom.operands[0].graph is not program.graph:
-            return None
-        source, axis = dim.atom.operands
-        return (facts.declared(source).shape or {axis: None})[axis] if source.is_graph_input() else None
-
-    return None if fact.shape is None else ir.Shape([size(dim) for dim in fact.shape])
+    if fact.shape is None:
+        return None
+    return ir.Shape([_input_name(program, size) if isinstance(size, Size) else size for size in fact.shape])
 
 
 def declare(program: Program, value: ir.Value, like: ir.Value | None = None) -> None:
@@ -31,16 +33,42 @@ def declare(program: Program, value: ir.Value, like: ir.Value | None = None) -> 
     fact, stated = program.fact(like), facts.declared(like)
     public = like.is_graph_input() or like.is_graph_output()
     value.type = like.type if public and fact.dtype in (None, stated.dtype) else facts.onnx_type(fact)
-    if public and stated.shape is not None and not facts.contradict(fact, stated):
-        sizes = [size if not isinstance(size, int) or size >= 0 else None for size in like.shape or ()]
-        value.shape = like.shape if None not in sizes else ir.Shape(sizes)
-    else:
-        value.shape = _declared_shape(program, fact)
+    proved = _declared_shape(program, fact)
+    if not public or like.shape is None or facts.contradict(fact, stated):
+        value.shape = proved
+        return
+    shape = like.shape.copy()
+    for axis, size in enumerate(like.shape):
+        said = stated.shape[axis] if stated.shape else None
+        if proved is not None and fact.shape and like.producer() and _is_stale(program, said, fact.shape[axis]):
+            shape[axis] = proved[axis]
+        elif isinstance(size, int) and size < 0:
+            shape[axis] = None
+    value.shape = shape
+
+
+def _is_stale(program: Program, said: int | str | None, size: int | Size | None) -> bool:
+    """A size that follows the inputs' is declared as a number, or as another input's. Runtimes plan memory by that."""
+    if not isinstance(size, Size) or said is None:
+        return False
+    sources = [atom.operands[0] for atom in sizes.leaves(size)]
+    if not all(source.is_graph_input() and source.graph is program.graph for source in sources):
+        return False
+    if isinstance(said, int):
+        return size.atom is None or size.atom.kind != "broadcast"
+    own = _input_name(program, size)
+    return own not in (None, said) and any(said in (facts.declared(v).shape or ()) for v in program.graph.inputs)
+
+
+def _inherit_precision(job: Job, value: ir.Value, like: ir.Value | None) -> None:
+    if like is not None and (kind := precision.half_type(job.program, job.halves, like)):
+        job.halves[value] = kind
 
 
 def add_input_like(job: Job, like: ir.Value, name: str) -> ir.Value:
     value = job.engine.op.add_input(name, job.program.fact(like))
     declare(job.program, value, like)
+    _inherit_precision(job, value, like)
     return value
 
 
@@ -62,5 +90,6 @@ def add_output(job: Job, value: ir.Value, name: str | None = None, like: ir.Valu
                 value = op.copy(value)
         program.claim(value, name)
     declare(program, value, like)
+    _inherit_precision(job, value, like)
     program.graph.outputs.append(value)
     return value.name or ""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
 from rewriter.diagnostics import RewriterError, suggestion
-from rewriter.graph.program import Program
+from rewriter.graph.program import Program, all_nodes
 
 
 def exactly(program: Program, name: str, flag: str) -> ir.Value:
@@ -18,7 +18,7 @@ def exactly(program: Program, name: str, flag: str) -> ir.Value:
 
 
 def matching(
-    program: Program, patterns: Iterable[str], flag: str, prefer: Iterable[Callable[[ir.Value], bool]] = ()
+    program: Program, patterns: Iterable[str], flag: str, prefer: Sequence[Callable[[ir.Value], bool]] = ()
 ) -> list[ir.Value]:
     """Each pattern is an exact name if the graph has one, else a glob.
 
@@ -29,17 +29,31 @@ def matching(
         if pattern and pattern in program.names:
             found[program.names[pattern]] = None
             continue
-        hits = [program.names[name] for name in fnmatch.filter(filter(None, program.names), pattern)]
-        hits = [value for value in hits if value.producer() not in program.retired]
+        # Brackets are common in names, as in `blocks[0].weight`, so they stand for themselves where that matches.
+        hits = _glob(program, pattern.replace("[", "[[]")) or _glob(program, pattern)
         if not hits:
             raise _no_match(program, pattern, flag)
         found.update(dict.fromkeys(next(filter(None, (list(filter(test, hits)) for test in prefer)), hits)))
     return list(found)
 
 
+def _live(program: Program) -> list[str]:
+    return [name for name, value in program.names.items() if name and value.producer() not in program.retired]
+
+
+def _glob(program: Program, pattern: str) -> list[ir.Value]:
+    return [program.names[name] for name in _live(program) if fnmatch.fnmatchcase(name, pattern)]
+
+
 def _no_match(program: Program, pattern: str, flag: str) -> RewriterError:
-    outputs = [node.outputs[0].name for node in program.graph if node.name == pattern and node.outputs]
+    nodes = (node for node in all_nodes(program.graph) if pattern and node.name == pattern)
+    outputs = [value.name for node in nodes for value in node.outputs if value.name]
     hint = (
-        f"that is a node; its output is {outputs[0]!r}" if outputs else suggestion(pattern.strip("*"), program.names, 3)
+        f"that is a node; its output is {outputs[0]!r}"
+        if outputs
+        else suggestion(pattern.strip("*"), _live(program), 3)
     )
-    return RewriterError(f"{flag} {pattern!r} matches no tensor; {hint or '`rewriter inspect` lists the names'}")
+    if not hint:
+        some = [*program.graph.initializers][:3] + [value.name for value in program.graph.outputs][:2]
+        hint = f"the model has names such as {', '.join(map(repr, some))}; `rewriter inspect` lists more"
+    return RewriterError(f"{flag} {pattern!r} matches no tensor; {hint}")

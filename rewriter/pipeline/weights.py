@@ -10,12 +10,11 @@ import onnx_ir as ir
 
 from rewriter.engine import selection
 from rewriter.engine.state import Engine
-from rewriter.graph import facts, inference
+from rewriter.graph import facts, inference, tensors
 from rewriter.graph.builder import CONSTANT_PREFIX
 from rewriter.graph.program import Program, all_nodes
 
 STATISTIC = "running statistics"
-_CHUNK = 1 << 16
 _MASKED = -1e4  # the mildest value that attention masks use for "never"
 
 
@@ -25,7 +24,7 @@ class Stored:
 
     weights: list[ir.Value] = field(default_factory=list)
     others: dict[ir.Value, str] = field(default_factory=dict)
-    """Initializers that are no weights, each with what it is instead."""
+    """Those that are no weights, each with what it is instead."""
 
 
 def stored_tensor(value: ir.Value) -> Any:
@@ -40,6 +39,24 @@ def is_stored_float(value: ir.Value) -> bool:
     return (tensor := stored_tensor(value)) is not None and tensor.dtype in facts.FLOATS
 
 
+def is_quantised(value: ir.Value) -> bool:
+    """Whether this looks like a layer's weight in a type of 8 bits or fewer."""
+    tensor = stored_tensor(value)
+    if tensor is None or tensor.dtype in (ir.DataType.BOOL, ir.DataType.STRING):
+        return False
+    return bool(tensor.dtype.bitwidth <= 8 and len(tensor.shape) > 1)
+
+
+def copies(value: ir.Value) -> list[ir.Value]:
+    """The outputs of the Identity nodes that read a tensor."""
+    return [result for node, _ in value.uses() for result in node.outputs if _copied(result) is value]
+
+
+def _copied(value: ir.Value) -> ir.Value | None:
+    node = value.producer()
+    return node.inputs[0] if node is not None and node.inputs and node.op_identifier() == ("", "Identity", "") else None
+
+
 def classify(engine: Engine) -> Stored:
     graph, stored = engine.program.graph, Stored()
     for value in filter(is_stored_float, graph.initializers.values()):
@@ -47,25 +64,42 @@ def classify(engine: Engine) -> Stored:
             stored.weights.append(value)
         else:
             stored.others[value] = reason
-    # Most Constant nodes are constants. They count only where a layer takes one as its weight matrix, and then, if
-    # the model keeps no weights elsewhere, all do.
-    outputs = (node.outputs[0] for node in all_nodes(graph) if node.outputs and node not in engine.program.retired)
-    constants = [v for v in outputs if is_stored_float(v) and not (v.name or "").startswith(CONSTANT_PREFIX)]
-    constants = [value for value in constants if _not_a_weight(engine, value) is None]
-    matrices = [
-        value
-        for value in constants
-        if len(stored_tensor(value).shape) > 1 and any(role == "weight" for _, role in selection.roles(engine, value))
-    ]
-    stored.weights += constants if matrices and not stored.weights else matrices
+    _classify_constants(engine, stored)
     return stored
+
+
+def _classify_constants(engine: Engine, stored: Stored) -> None:
+    """Most Constant nodes are constants. One counts where a layer takes it as its matrix, or as a bias or scale that
+    is not all one number; and where the model keeps matrices only there, all count."""
+    program = engine.program
+    nodes = [node for node in all_nodes(program.graph) if node.op_type == "Constant" and node not in program.retired]
+    outputs = (value for node in nodes for value in node.outputs if is_stored_float(value))
+    # Those of an inlined function have no name by which a user could know them.
+    own = (value for value in outputs if value.uses() and not (value.name or "").startswith(CONSTANT_PREFIX))
+    reasons = {value: _not_a_weight(engine, value) for value in own}
+    stored.others.update({value: STATISTIC for value, reason in reasons.items() if reason == STATISTIC})
+    roles = {value: _roles(engine, value) for value, reason in reasons.items() if reason is None}
+    matrices = {value for value in roles if "weight" in roles[value] and len(stored_tensor(value).shape) > 1}
+    everything = bool(matrices) and all(len(stored_tensor(value).shape) < 2 for value in stored.weights)
+    for value, found in roles.items():
+        if everything or value in matrices:
+            stored.weights.append(value)
+        elif len(_levels(stored_tensor(value))) > 1:
+            if found.isdisjoint({"bias", "scale"}):
+                stored.others[value] = "in Constant nodes"
+            else:
+                stored.weights.append(value)
+
+
+def _roles(engine: Engine, value: ir.Value) -> set[str | None]:
+    return {role for _, role in selection.roles(engine, value)}
 
 
 def _not_a_weight(engine: Engine, value: ir.Value) -> str | None:
     tensor = stored_tensor(value)
     if len(tensor.shape) == 0:
         return "scalars"
-    roles = {role for _, role in selection.roles(engine, value)}
+    roles = _roles(engine, value)
     if roles and roles <= {"statistic", "setting", "loss weight"}:
         return STATISTIC if "statistic" in roles else "settings of operators"
     if tensor.size == 0:
@@ -73,29 +107,38 @@ def _not_a_weight(engine: Engine, value: ir.Value) -> str | None:
     return "masks" if roles.isdisjoint({"weight", "bias", "scale"}) and _is_mask(tensor) else None
 
 
-def _is_mask(tensor: Any) -> bool:
-    """Zeros and ones, or zeros and a hugely negative number; both must occur, or it may be a fresh bias or scale."""
-    flat = tensor.numpy().reshape(-1)
+def _levels(tensor: Any) -> set[float]:
+    """The different numbers in a tensor, or at least three of them."""
     seen: set[float] = set()
-    for start in range(0, flat.size, _CHUNK):
-        seen.update(np.unique(flat[start : start + _CHUNK].astype(np.float64))[:3].tolist())
+    for piece in tensors.arrays(tensor):
+        while piece.size and len(seen) < 3:
+            seen.add(level := float(piece[0]))
+            if np.isnan(level):
+                return {-1.0, 0.0, 1.0}
+            piece = piece[piece != piece[0]]
         if len(seen) > 2:
             break
-    del flat
-    if isinstance(tensor, ir.ExternalTensor):
-        tensor.release()
+    return seen
+
+
+def _is_mask(tensor: Any) -> bool:
+    """Zeros and ones, or a hugely negative number and zeros. A fresh bias or scale has only zeros, or only ones."""
+    seen = _levels(tensor)
     return seen == {0.0, 1.0} or (len(seen) <= 2 and min(seen) <= _MASKED and max(seen) <= 0)
 
 
 def as_initializer(program: Program, value: ir.Value) -> ir.Value:
-    """Turn a Constant node into an initializer of the same name, so that it can be fed."""
-    if (node := value.producer()) is None or (tensor := stored_tensor(value)) is None:
+    """Turn a Constant node, or a copy of a stored tensor, into an initializer of that name, so that it can be fed."""
+    source = value
+    while (original := _copied(source)) is not None:
+        source = original
+    if (node := value.producer()) is None or (tensor := stored_tensor(source)) is None:
         return value
     if value.is_graph_output() and value.graph is not program.graph:
         return value
     lifted = ir.Value()
     program.move(value, lifted, take_over=True)
     program.retire(node)
-    lifted.const_value = tensor
+    lifted.const_value = tensors.alias(tensor)  # two calls of a function share its tensors
     program.graph.register_initializer(lifted)
     return lifted

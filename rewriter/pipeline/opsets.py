@@ -1,0 +1,50 @@
+"""Brings a model whose opset is too new for onnxruntime down to one that loads, where that changes nothing."""
+
+from __future__ import annotations
+
+import onnx
+import onnx.version_converter
+import onnx_ir as ir
+
+from rewriter.graph import inference, schemas
+from rewriter.graph.program import Program, all_nodes
+
+NEWEST_LOADABLE = 28
+"""The newest opset of the oldest onnxruntime that is supported. onnx itself writes a newer one by default."""
+
+
+def lower(program: Program) -> list[str]:
+    """Needs facts. Returns the operators that stand in the way, if any; then the model is unchanged."""
+    nodes = [node for node in all_nodes(program.graph) if node.domain == "" and node not in program.retired]
+    nodes = [node for node in nodes if program.version(node) > NEWEST_LOADABLE]
+    if newer := sorted({node.op_type for node in nodes if not _means_the_same(program, node)}):
+        return newer
+    for node in nodes:
+        node.version = None
+    program.opset = program.model.opset_imports[""] = NEWEST_LOADABLE
+    return []
+
+
+def _means_the_same(program: Program, node: ir.Node) -> bool:
+    """Of an operator that has changed, onnx's converter knows whether this use of it is affected."""
+    schema = program.signature(node).schema
+    if schema is None or schema.since_version <= NEWEST_LOADABLE:
+        return True
+    if schemas.standard("", node.op_type, NEWEST_LOADABLE) is None:
+        return False
+    proto = ir.serde.serialize_node(node)
+    inputs, outputs = (
+        [
+            onnx.helper.make_value_info(value.name, inference.type_proto(program.fact(value), {}))
+            for value in dict.fromkeys(values)
+            if value is not None and value.name
+        ]
+        for values in (node.inputs, node.outputs)
+    )
+    imports = [onnx.helper.make_opsetid("", program.version(node))]
+    model = onnx.helper.make_model(onnx.helper.make_graph([proto], "node", inputs, outputs), opset_imports=imports)
+    try:
+        lowered = onnx.version_converter.convert_version(model, NEWEST_LOADABLE).graph.node
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
+        return False
+    return len(lowered) == 1 and list(lowered[0].attribute) == list(proto.attribute)
