@@ -10,11 +10,12 @@ from rewriter.diagnostics import RewriterError
 if TYPE_CHECKING:
     from rewriter.api import Result, apply
     from rewriter.pipeline.report import Report
+    from rewriter.training.trainer import Trainer
 
-__all__ = ["Report", "Result", "RewriterError", "apply"]
+__all__ = ["Report", "Result", "RewriterError", "Trainer", "apply"]
 
 # These load on first use, so that `rewriter --help` does not wait for onnx.
-_HOMES = {"apply": "api", "Result": "api", "Report": "pipeline.report"}
+_HOMES = {"apply": "api", "Result": "api", "Report": "pipeline.report", "Trainer": "training.trainer"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,30 +5,35 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
-from rewriter.cli.flags import add_apply_flags, options_of
+from rewriter.cli.flags import add_apply_flags, add_optimizer_flags, beside, options_of
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser("apply", help="add gradients to a model")
     add_apply_flags(parser)
+    add_optimizer_flags(parser)
+    parser.add_argument("--state", metavar="FILE", help="make the state plain inputs; save it in this safetensors file")
     parser.add_argument("-o", "--output", metavar="OUT", help="the file to write (default: MODEL.grad.onnx)")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     return parser
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from rewriter import api
+    from rewriter import api, files
 
-    result = api.run(parsed.model, options_of(parsed))
-    output = parsed.output or str(Path(parsed.model).with_suffix(".grad.onnx"))
+    options, output = options_of(parsed), parsed.output or beside(parsed.model, ".grad.onnx")
+    for path in filter(None, [output, parsed.state]):
+        files.check_writable(path, [parsed.model, *options.rules])
+    result = api.run(parsed.model, options)
     result.save(output)
     report = result.report
     for warning in report.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if parsed.json:
-        print(json.dumps({**report.to_dict(), "output": output}, indent=2))
+        print(json.dumps({**report.to_dict(), "output": output, "state": parsed.state}, indent=2))
     else:
         print(f"{report}\n{'wrote:':12}{output} ({report.nodes_before:,} nodes became {report.nodes_after:,})")
+        if parsed.state:
+            print(f"{'state:':12}{parsed.state} (feed each tensor in it to the input of its name)")

@@ -16,11 +16,10 @@ from rewriter.pipeline.job import Job
 def differentiate(job: Job) -> None:
     options, report = job.options, job.report
     if job.requests and not options.no_grad:
-        report.kind = "gradient_nodes"
+        report.kind = report.kind if report.kind == "training_step" else "gradient_nodes"
         report.warnings += gradient_operator.lower(job.engine, job.requests)
         blockers.raise_if_blocked(job.engine)
-    asked = options.loss or options.loss_fn or options.wrt or options.jvp
-    if options.no_grad or (job.requests and not asked):
+    if options.no_grad or (report.kind != "forward" and not options.asks_for_gradient):
         job.loss = objective.find_loss(job) if options.loss_fn else None
     elif options.jvp:
         job.loss = objective.find_loss(job) if options.loss or options.loss_fn else None
@@ -88,7 +87,7 @@ def _candidates(job: Job, nodes: list[ir.Node], starts: list[ir.Value]) -> list[
         if any(value in feeding and program.fact(value).is_float for value in node.outputs):
             feeding.update(ordering.operands(node))
     weights = [*job.stored.weights, *program.added_weights]
-    if feeding.isdisjoint(weights):
+    if feeding.isdisjoint(weights) and not job.options.lora:
         weights = [v for v in job.inputs if program.fact(v).is_float and not v.is_initializer()]
     return [value for value in weights if value not in job.frozen]
 
@@ -98,12 +97,9 @@ def _chosen(job: Job, wrt: list[ir.Value], found: dict[ir.Value, ir.Value]) -> l
     report, program = job.report, job.program
     chosen = wrt if job.named else [x for x in wrt if x in found]
     if not chosen:
-        cause = (
-            "--freeze and --stop leave no tensor" if job.frozen or program.stopped else "no weight or float input has"
-        )
-        raise RewriterError(
-            f"nothing to differentiate: {cause} {'with ' * ('no tensor' in cause)}a path to the loss; name a tensor with --wrt"
-        )
+        is_cut = job.frozen or program.stopped
+        cause = "--freeze and --stop leave no tensor with" if is_cut else "no weight or float input has"
+        raise RewriterError(f"nothing to differentiate: {cause} a path to the loss; name a tensor with --wrt")
     if unreached := [program.current(x).name or "" for x in chosen if x not in found]:
         report.warnings.append(f"no gradient reaches {listed(unreached)}: there is no path to the loss, so it is zero")
     report.wrt = [program.current(x).name or "" for x in chosen]

@@ -13,6 +13,7 @@ from rewriter.diagnostics import RewriterError, suggestion
 from rewriter.engine import selection, worklist
 from rewriter.engine.state import Engine
 from rewriter.graph import schemas
+from rewriter.pipeline import options
 from rewriter.syntax import tree
 
 
@@ -29,11 +30,14 @@ def expand(
     rules = engine.library.candidates("prepare", (schemas.MARKER_DOMAIN, marker))
     known = sorted({name for rule in rules for name in kinds(rule)})
     if kind not in known:
+        hint = suggestion(kind, known)
         raise RewriterError(
-            f"{flag} {kind!r} is not known; {suggestion(kind, known)} The choices are {', '.join(known)}".replace(
-                ";  T", "; t"
-            )
+            f"{flag} {kind!r} is not known; {f'{hint} The' if hint else 'the'} choices are {', '.join(known)}"
         )
+    patterns = [rule.pattern for rule in rules if kind in kinds(rule)]
+    for name in settings:
+        if not any(p.others is not None or any(named.name == name for named in p.named) for p in patterns):
+            raise RewriterError(f"{flag} {kind} has no setting {options.flag(name)}; leave it out")
     with engine.op.inside(label=marker.lower()):
         result = engine.op.call_op(marker, inputs, {"kind": kind, **settings}, domain=schemas.MARKER_DOMAIN)
     node = result.producer()

@@ -8,6 +8,7 @@ from rewriter.diagnostics import RewriterError, listed
 from rewriter.graph import facts, sizes
 from rewriter.pipeline import markers
 from rewriter.pipeline.job import Job
+from rewriter.pipeline.options import LOSS_SETTINGS
 
 
 def float_outputs(job: Job) -> list[ir.Value]:
@@ -54,7 +55,7 @@ def _added_loss(job: Job, kind: str) -> ir.Value:
     if not predictions:
         raise RewriterError("the model has no float output; name the tensor for --loss-fn with --prediction NAME")
     try:
-        loss = markers.expand(job.engine, "Loss", kind, predictions, {}, "--loss-fn")
+        loss = markers.expand(job.engine, "Loss", kind, predictions, job.options.given(LOSS_SETTINGS), "--loss-fn")
     except RewriterError as error:
         if len(predictions) == 1 or "does not mention input" not in str(error):
             raise

@@ -12,7 +12,8 @@ from rewriter.diagnostics import counted, listed
 @dataclass
 class Report:
     kind: str = "forward"
-    """"loss", "outputs" (each has an incoming gradient), "jvp", "gradient_nodes", or "forward" (no gradient)."""
+    """"loss", "outputs" (each has an incoming gradient), "jvp", "gradient_nodes", "training_step" (the model's own
+    optimizer nodes or `training_info`), or "forward" (no gradient)."""
     loss: str | None = None
     seeds: dict[str, str] = field(default_factory=dict)
     """For each output at which the gradient starts without a loss, the input that holds its incoming gradient."""
@@ -26,6 +27,13 @@ class Report:
     """For each tensor, the input or output that holds its tangent."""
     updates: dict[str, str] = field(default_factory=dict)
     """For each input that a step changes, the output to feed back."""
+    optimizer: str | None = None
+    """The optimizer and its settings, in words."""
+    learning_rate: float | None = None
+    rate_input: str | None = None
+    """The input that holds the learning rate."""
+    adapters: dict[str, list[str]] = field(default_factory=dict)
+    """For each weight that `--lora` chose, its two factors."""
     added_inputs: list[str] = field(default_factory=list)
     """New inputs that have no stored value, and so must be fed."""
     left_out: dict[str, str] = field(default_factory=dict)
@@ -59,6 +67,10 @@ class Report:
             ("left out", f"{len(names)} {reason}: {listed(names, 2)}") for reason, names in _grouped(self.left_out)
         ]
         rows += [("stopped", f"by {cause}: {listed(names, 3)}") for cause, names in _grouped(self.stops)]
+        if self.adapters:
+            rows.append(("adapted", f"{counted(len(self.adapters), 'weight')}: {listed(list(self.adapters), 3)}"))
+        if self.optimizer:
+            rows.append(("optimizer", f"{self.optimizer}, learning rate {self.learning_rate:g}"))
         if self.added_inputs:
             rows.append(("new inputs", listed(self.added_inputs)))
         if self.updates:
@@ -78,6 +90,8 @@ class Report:
             return "forward mode: a tangent goes in for each tensor below, and comes out for each float output"
         if self.kind == "gradient_nodes":
             return "the model's Gradient nodes are replaced by standard operators"
+        if self.kind == "training_step":
+            return "the training step that the model describes is lowered to standard operators"
         return f"no gradient; the forward graph is rewritten by {listed(list(self.rules)) or 'no rule'}"
 
 

@@ -1,0 +1,32 @@
+"""`rewriter export`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from typing import Any
+
+from rewriter.cli.flags import beside
+from rewriter.diagnostics import counted, listed
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser("export", help="put trained weights into the original model")
+    parser.add_argument("model", metavar="MODEL", help="the ONNX file that training began from")
+    parser.add_argument("state", metavar="STATE", help="a checkpoint, or a safetensors file like that of --state")
+    parser.add_argument("-o", "--output", metavar="OUT", help="the file to write (default: MODEL.tuned.onnx)")
+    return parser
+
+
+def run(parsed: argparse.Namespace) -> None:
+    from rewriter.training.export import export_file
+
+    output = parsed.output or beside(parsed.model, ".tuned.onnx")
+    done = export_file(parsed.model, parsed.state, output)
+    if done.unknown:
+        print(f"warning: the model stores no {listed(done.unknown)}; left out", file=sys.stderr)
+    rows = {"replaced": done.replaced, "merged": done.merged, "adapted": done.beside}
+    for label, names in rows.items():
+        if names:
+            print(f"{label + ':':12}{counted(len(names), 'tensor')}: {listed(names, 3)}")
+    print(f"{'wrote:':12}{output}")

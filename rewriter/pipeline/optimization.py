@@ -1,0 +1,102 @@
+"""The stage that turns gradients into a training step: each weight gets an `Optimizer` marker, and a next value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from rewriter.autodiff import tangents
+from rewriter.diagnostics import RewriterError
+from rewriter.engine import worklist
+from rewriter.graph import loading, schemas
+from rewriter.graph.facts import Fact
+from rewriter.pipeline import interface, markers, training_info
+from rewriter.pipeline.job import Job
+from rewriter.pipeline.options import OPTIMIZER_SETTINGS
+
+_DEFAULT_RATE, _DEFAULT_RATES = 1e-3, {"adagrad": 1e-2}
+
+
+def lower_own_step(job: Job) -> None:
+    """Replace the standard's Adam, Adagrad and Momentum nodes, and report what became of `training_info`."""
+    program, report = job.program, job.report
+    if (merged := program.model.meta.pop(training_info.LOWERED, None)) is not None:
+        report.kind, report.updates, report.notes = merged.kind, merged.updates, report.notes + merged.notes
+    if schemas.TRAINING_DOMAIN not in program.model.opset_imports:
+        return
+    nodes = [node for node in worklist.inner_first(program.graph) if node.domain == schemas.TRAINING_DOMAIN]
+    worklist.run(job.engine, "upgrade", nodes)
+    if not program.retired.isdisjoint(nodes):
+        report.kind = "training_step"
+        loading.sort(program.graph)
+
+
+def optimize(job: Job) -> None:
+    options, program, report, op = job.options, job.program, job.report, job.engine.op
+    if not options.optimizer:
+        return
+    _check_weights(job)
+    weights, gradients = list(job.gradients), [program.current(g) for g in job.gradients.values()]
+    job.gradients.clear()
+    report.learning_rate = _DEFAULT_RATES.get(options.optimizer, _DEFAULT_RATE) if options.lr is None else options.lr
+    types = list(dict.fromkeys(program.fact(w).dtype for w in weights))
+    dtype = ir.DataType.DOUBLE if types == [ir.DataType.DOUBLE] else ir.DataType.FLOAT
+    rate = op.add_input("learning_rate", Fact(dtype, ()), ir.Tensor(np.array(report.learning_rate, dtype.numpy())))
+    report.rate_input = rate.name
+    earlier, notes, start = set(program.updates), set(op.notes), len(program.emitted)
+    with op.inside(label="optimizer"):
+        rates = {kind: rate if kind is dtype else op("Cast", rate, to=kind) for kind in types}
+        if options.clip_norm:
+            gradients = tangents.prelude(op, "clipped_by_norm", gradients, options.clip_norm)
+    settings = options.given(OPTIMIZER_SETTINGS)
+    for w, g in zip(weights, gradients):
+        inputs = [w, g, rates[program.fact(w).dtype]]
+        program.updates[w] = markers.expand(job.engine, "Optimizer", options.optimizer, inputs, settings, "--optimizer")
+    said = [note for note in list(op.notes) if note not in notes and op.notes.pop(note)] or [options.optimizer]
+    clipping = [f"gradient norm clipped to {options.clip_norm:g}"] if options.clip_norm else []
+    report.optimizer = ", ".join([*said, *clipping])
+    _publish(job, [stored for stored in program.updates if stored not in earlier], set(program.emitted[start:]))
+
+
+def _check_weights(job: Job) -> None:
+    if not job.gradients:
+        raise RewriterError("--optimizer needs a loss to lower; give one with --loss or --loss-fn")
+    for w in job.gradients:
+        if not w.is_graph_input():
+            raise RewriterError(f"--optimizer cannot update {w.name!r}, which a node computes; leave it out of --wrt")
+        if not job.named and not w.is_initializer():
+            raise RewriterError("the model has no weights for --optimizer to update; to update an input, use --wrt")
+
+
+def _publish(job: Job, changed: list[ir.Value], fresh: set[ir.Node]) -> None:
+    """Name the next values in place. Copying each to an output of its own would cost a pass over it."""
+    program = job.program
+    for stored in changed:
+        value, name = program.current(program.updates.pop(stored)), f"{stored.name}_next"
+        before, after = program.fact(stored), program.fact(value)
+        if before.dtype is not after.dtype or not _may_be_equal(before.shape, after.shape):
+            kind = job.options.optimizer
+            raise RewriterError(f"the rule for --optimizer {kind} turns {stored.name!r} from {before} into {after}")
+        is_own = value.producer() in fresh and not value.is_graph_output()
+        if is_own:
+            program.claim(value, name)
+        job.report.updates[stored.name or ""] = interface.add_output(job, value, None if is_own else name, stored)
+
+
+def _may_be_equal(a: tuple[object, ...] | None, b: tuple[object, ...] | None) -> bool:
+    if a is None or b is None:
+        return True
+    return len(a) == len(b) and all(x == y for x, y in zip(a, b) if isinstance(x, int) and isinstance(y, int))
+
+
+def take_stored(model: ir.Model, names: Iterable[str | None]) -> dict[str, ir.TensorProtocol]:
+    """Turn initializers of a finished model into plain inputs. Returns the values that they had."""
+    taken = {}
+    for name in names:
+        if (value := model.graph.initializers.get(name or "")) is not None and value.const_value is not None:
+            taken[value.name or ""] = value.const_value
+            del model.graph.initializers[value.name or ""]
+            value.const_value = None
+    return taken

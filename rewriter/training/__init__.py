@@ -1,0 +1,1 @@
+"""Trains a model on onnxruntime: the trainer, its data, its checkpoints, and export."""

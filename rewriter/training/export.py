@@ -1,0 +1,204 @@
+"""Puts trained tensors back into the original model, which keeps its inputs, outputs and opset."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from rewriter import files
+from rewriter.compiler.context import Context
+from rewriter.compiler.library import Library
+from rewriter.diagnostics import RewriterError, Source, listed
+from rewriter.engine import functions, worklist
+from rewriter.engine.foreign import foreign_inference
+from rewriter.engine.state import Engine
+from rewriter.graph import facts, inference, loading, ordering, saving, tensor_files, tensors
+from rewriter.graph.program import Program, subgraphs
+from rewriter.pipeline import adapters, statistics, weights
+from rewriter.pipeline.options import Options
+from rewriter.training import checkpoints
+
+_UNLISTED_FROM = 4  # before this IR version, each initializer is an input too
+_SCALARS = ("learning_rate", "step")
+
+
+@dataclasses.dataclass
+class Exported:
+    replaced: list[str] = dataclasses.field(default_factory=list)
+    merged: list[str] = dataclasses.field(default_factory=list)
+    """Weights into which their adapters were merged."""
+    beside: list[str] = dataclasses.field(default_factory=list)
+    """Quantised weights. Rounding would wipe out most of what their adapters learnt, so those stay as nodes."""
+    unknown: list[str] = dataclasses.field(default_factory=list)
+    """Given tensors that belong neither to the model nor, by their names, to an optimizer."""
+
+
+def export_file(model: loading.ModelLike, state: files.PathLike, path: files.PathLike) -> Exported:
+    """`state` is a checkpoint, or any safetensors file with the model's names."""
+    loaded = loading.load(model)
+    files.check_writable(path, [state, *saving.sources(loaded)])
+    named, metadata = tensor_files.open_tensors(state)
+    rules: list[Source] = []
+    if whole := checkpoints.is_checkpoint(named, metadata):
+        checkpoint = checkpoints.Reader(state).checkpoint
+        checkpoints.check_model(checkpoint, loaded, state)
+        named, rules = checkpoint.state, [Source(*pair) for pair in checkpoint.settings["options"].get("rules", ())]
+    else:
+        named = {name: tensor for name, tensor in named.items() if name not in _SCALARS or len(tensor.shape)}
+    return export(loaded, named, path, rules, str(state), whole)
+
+
+def export(
+    model: loading.ModelLike,
+    state: Mapping[str, Any],
+    path: files.PathLike,
+    rules: Iterable[Source] = (),
+    origin: str = "the state",
+    whole: bool = True,
+) -> Exported:
+    """`state` holds arrays or onnx_ir tensors, by the names that `apply` gives to its inputs.
+
+    Unless `whole`, it may hold others too, such as an optimizer's.
+    """
+    done = Exported()
+    given = {name: t if hasattr(t, "metadata_props") else ir.Tensor(np.asarray(t)) for name, t in state.items()}
+    left, right = adapters.FACTORS
+    ranks = [tensor.shape[-1] for name, tensor in given.items() if name.endswith(left) and len(tensor.shape)]
+    engine = _open(model, Library(rules), given, ranks[0] if ranks else None)
+    program = engine.program
+    places = {name: place for name in given if (place := _place(program, name)) is not None}
+    stems = [name.removesuffix(left) for name in given if name.endswith(left) and name not in places]
+    adapted = {stem: place for stem in stems if (place := _place(program, stem)) is not None}
+    if not places and not adapted:
+        raise RewriterError(f"{origin} is of another model: this one stores none of {listed(list(given)) or 'it'}")
+    for name, value in places.items():
+        _replace(value, given[name], origin)
+        done.replaced.append(name)
+    factors = {}
+    for stem, value in adapted.items():
+        if stem + right not in given:
+            raise RewriterError(f"{origin} has {stem + left!r} but not {stem + right!r}; an adapter needs both")
+        if weights.is_stored_float(value):
+            _replace(value, _merged(value, given[stem + left], given[stem + right], origin), origin)
+            done.merged.append(stem)
+        else:
+            factors[value] = [given[stem + left], given[stem + right]]
+            done.beside.append(stem)
+    if factors:
+        _add_beside(engine, factors, origin)
+    owners = tuple(f"{name}_" for name in (*places, *adapted))
+    done.unknown = [name for name in given if name not in places and not name.startswith(owners)]
+    lost = [name for name in given if name not in places and not name.endswith(adapters.FACTORS)]
+    if whole and lost:
+        raise RewriterError(
+            f"the original model has no place for {listed(lost)}, which your rules added; write a model with them "
+            "by `rewriter apply --no-grad --rules`, and train that one"
+        )
+    _sweep(program, program.graph)
+    if not all(value.is_graph_input() for value in program.graph.initializers.values()):
+        program.model.ir_version = max(program.model.ir_version, _UNLISTED_FROM)
+    saving.save(program.model, path)
+    return done
+
+
+def _open(model: loading.ModelLike, library: Library, given: Mapping[str, Any], rank: int | None) -> Engine:
+    """An engine at the model's own opset, with the statistics split as they were for training."""
+    program = Program(loading.load(model), library.declarations)
+    engine = Engine(Context(program, dataclasses.asdict(Options()) | {"rank": rank}), library)
+    engine.most_firings = 50 * program.model.meta[loading.NODES] + 1000
+    program.foreign = foreign_inference(engine)
+    statistics.separate(engine)
+    # Only inside its function does a layer show which tensors are its statistics, or what it multiplies by.
+    if program.model.functions and _needs_bodies(program, given):
+        functions.inline(engine, worklist.inner_first(program.graph), everything=False)
+        loading.sort(program.graph)
+        statistics.separate(engine)
+    return engine
+
+
+def _needs_bodies(program: Program, given: Iterable[str]) -> bool:
+    for name in given:
+        value = program.names.get(name.removesuffix(adapters.FACTORS[0]))
+        if "_statistic" in name and value is None:
+            return True
+        if value is not None and (weights.copies(value) or weights.is_quantised(value)):
+            return True
+    return False
+
+
+def _sweep(program: Program, graph: ir.Graph) -> None:
+    """Drop the nodes that were replaced, and no other."""
+    graph.remove([node for node in graph if node in program.retired])
+    for body in [body for node in graph for body in subgraphs(node)]:
+        _sweep(program, body)
+
+
+def _place(program: Program, name: str) -> ir.Value | None:
+    """A weight named like one of the step's own tensors gave way to it, and got the suffix `_inner`."""
+    value = program.names.get(name) or program.names.get(name.removesuffix("_inner"))
+    if value is None:
+        return None
+    value = weights.as_initializer(program, value)
+    return value if value.is_initializer() else None
+
+
+def _replace(value: ir.Value, new: Any, origin: str) -> None:
+    old = weights.stored_tensor(value)
+    before, after = facts.of_tensor(old, False), facts.of_tensor(new, False)
+    if before.shape != after.shape or (before.dtype is not after.dtype and not (before.is_float and after.is_float)):
+        raise RewriterError(f"{origin} is of another model: it has {value.name!r} as {after}, not as {before}")
+
+    def read() -> Iterator[bytes]:
+        for array in tensors.arrays(new):
+            with np.errstate(all="ignore"):
+                rounded = array.astype(old.dtype.numpy().newbyteorder("<"))
+                is_wrong = (
+                    not np.isfinite(rounded).all()
+                    and (np.isnan(array) | (np.isinf(rounded) & (rounded != array))).any()
+                )
+            if is_wrong:
+                raise RewriterError(
+                    f"{origin} has values in {value.name!r} that are NaN or too large for "
+                    f"{facts.dtype_name(old.dtype)}; export an earlier state, or train with a lower --lr"
+                )
+            yield rounded.tobytes()
+
+    value.const_value = tensors.Streamed(old.dtype, old.shape, read)
+
+
+def _merged(value: ir.Value, left: Any, right: Any, origin: str) -> tensors.Streamed:
+    """`W + left @ right`, a few rows at a time."""
+    old, a, b = weights.stored_tensor(value), left.numpy(), right.numpy()
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0] or (len(a), b.shape[1]) != tuple(old.shape):
+        shapes = f"{list(a.shape)} and {list(b.shape)}"
+        raise RewriterError(f"{origin} is of another model: factors of {shapes} do not fit {value.name!r}")
+    kind, width = np.dtype("<f8" if old.dtype is ir.DataType.DOUBLE else "<f4"), b.shape[1]
+
+    def read() -> Iterator[bytes]:
+        start = 0
+        for array in tensors.arrays(old):
+            first, end = start // width, -(-(start + array.size) // width)
+            change = (a[first:end].astype(kind) @ b.astype(kind)).reshape(-1)[start - first * width :][: array.size]
+            yield (array.astype(kind) + change).tobytes()
+            start += array.size
+
+    return tensors.Streamed(ir.DataType.from_numpy(kind), old.shape, read)
+
+
+def _add_beside(engine: Engine, factors: Mapping[ir.Value, Sequence[Any]], origin: str) -> None:
+    """Run the rules of `--lora` on the original graph, and give their factors the trained values."""
+    program, graph = engine.program, engine.program.graph
+    _sweep(program, graph)
+    inference.infer_graph(program, graph)
+    adapted = adapters.adapt(engine, list(factors))
+    for value, trained in factors.items():
+        if value not in adapted:
+            raise RewriterError(f"{origin} is of another model: no rule adds an adapter to {value.name!r} here")
+        for factor, tensor in zip(adapted[value], trained):
+            _replace(factor, tensor, origin)
+            graph.inputs.remove(factor)
+    ordering.settle(program, graph)

@@ -1,0 +1,146 @@
+"""The graphs that a trainer runs. All state is a plain input of each, so they share one set of buffers.
+
+The gradient and the update are two graphs: what lies between them is accumulation, and the refusal of a bad batch.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from rewriter.api import forward_stages
+from rewriter.autodiff import tangents
+from rewriter.compiler.library import Library
+from rewriter.diagnostics import RewriterError, listed
+from rewriter.graph import facts, inference, schemas
+from rewriter.graph.facts import Fact
+from rewriter.pipeline import interface, objective, optimization, weights
+from rewriter.pipeline.differentiation import differentiate
+from rewriter.pipeline.finishing import finish
+from rewriter.pipeline.job import Job, attempt, new_engine
+from rewriter.pipeline.options import Options
+from rewriter.pipeline.report import Report
+from rewriter.training import batches
+from rewriter.training.batches import Input
+
+_IR_VERSION = 8
+
+
+@dataclass
+class Graph:
+    model: ir.Model
+    report: Report
+    start: dict[str, Any]
+    """The first value of each input that holds state."""
+    inputs: list[Input] = dataclasses.field(default_factory=list)
+    """Those that a batch gives."""
+    outputs: list[str] = dataclasses.field(default_factory=list)
+    """The model's own tensor outputs, and the loss."""
+    witness: str = ""
+    """An output that is finite only if the gradients and the new statistics are."""
+
+
+def gradient_graph(model: ir.Model, options: Options) -> Graph:
+    def stages(job: Job) -> Graph:
+        forward_stages(job)
+        differentiate(job)
+        _check_trainable(job)
+        op, program = job.engine.op, job.program
+        results = [program.current(value) for value in (*job.gradients.values(), *program.updates.values())]
+        with op.inside(label="witness"):
+            witness = tangents.prelude(op, "finite_witness", [v for v in results if program.fact(v).is_float])
+        graph = _finished(job, [*job.gradients, *program.updates], witness)
+        graph.report.added_inputs = [spec.name for spec in graph.inputs if spec.is_label]
+        return graph
+
+    return attempt(model, options, stages)
+
+
+def _check_trainable(job: Job) -> None:
+    if job.loss is None or not job.gradients:
+        raise RewriterError(
+            "the model has no loss to train on; add one with --loss-fn (such as cross_entropy or mse), "
+            "or name a tensor with --loss"
+        )
+    if loose := [value.name or "" for value in job.gradients if not value.is_initializer()]:
+        fix = "leave it out of --wrt" if job.named else "export the model with its weights"
+        raise RewriterError(f"only stored weights can be trained, and the model stores no {listed(loose)}; {fix}")
+
+
+def evaluation_graph(model: ir.Model, options: Options, state: list[str], with_loss: bool) -> Graph:
+    """The forward pass in eval mode, which reads the tensors in `state` from its inputs."""
+
+    def stages(job: Job) -> Graph:
+        program = job.program
+        forward_stages(job)
+        if with_loss and (loss := objective.find_loss(job)) is not None:
+            job.report.loss = (loss := program.current(loss)).name
+            if not loss.is_graph_output():
+                interface.add_output(job, loss)
+        program.updates.clear()
+        # Without a loss, a weight that gave way to the input `labels` has its own name.
+        found = {name: program.names.get(name) or program.names.get(name.removesuffix("_inner")) for name in state}
+        stored = {name: weights.as_initializer(program, value) for name, value in found.items() if value is not None}
+        for name, value in stored.items():
+            if value.name != name:
+                program.claim(value, name)
+            interface.make_feedable(job, value)
+        return _finished(job, list(stored.values()))
+
+    return attempt(model, dataclasses.replace(options, mode="eval"), stages)
+
+
+def _finished(job: Job, state: list[ir.Value], witness: ir.Value | None = None) -> Graph:
+    bounds, outputs = batches.find_bounds(job), len(job.program.graph.outputs)
+    name = "" if witness is None else interface.add_output(job, witness, "finite_witness")
+    for value in state:
+        job.halves.pop(value, None)  # the master weights stay float32
+    model = finish(job)
+    start = optimization.take_stored(model, [value.name for value in state])
+    data = [value for value in model.graph.inputs if value.name not in start]
+    for value in [value for value in data if value.is_initializer() and value in job.stored.weights]:
+        model.graph.inputs.remove(value)  # a frozen weight that cannot be fed gets the runtime's packed kernels
+        data.remove(value)
+    inputs = [batches.describe(job, value, bounds.get(value, ())) for value in data]
+    optimization.take_stored(model, [spec.name for spec in inputs])
+    tensors = [value.name or "" for value in model.graph.outputs[:outputs] if not facts.declared(value).containers]
+    return Graph(model, job.report, start, inputs, list(dict.fromkeys(tensors)), name)
+
+
+def _empty_job(options: Options) -> Job:
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": schemas.OLDEST_TARGET}, name="update")
+    engine = new_engine(ir.Model(graph, ir_version=_IR_VERSION), Library(options.rules), options)
+    inference.infer_graph(engine.program, graph)
+    return Job(engine, options, [], [])
+
+
+def _add_inputs(job: Job, kinds: Mapping[str, Fact], suffix: str = "") -> dict[str, ir.Value]:
+    return {name: job.engine.op.add_input(name + suffix, kind) for name, kind in kinds.items()}
+
+
+def update_graph(kinds: Mapping[str, Fact], options: Options) -> Graph:
+    """The optimizer alone. Its report's `gradients` names the input that takes each weight's gradient."""
+    job = _empty_job(options)
+    trained, gradients = _add_inputs(job, kinds), _add_inputs(job, kinds, "_grad")
+    job.named, job.gradients = list(trained.values()), dict(zip(trained.values(), gradients.values()))
+    optimization.optimize(job)
+    model = finish(job)
+    job.report.gradients = {name: value.name or "" for name, value in gradients.items()}
+    return Graph(model, job.report, optimization.take_stored(model, list(model.graph.initializers)))
+
+
+def sum_graph(kinds: Mapping[str, Fact], scaled: bool) -> ir.Model:
+    """For the tensor at each position `i`: `result{i}` is `a{i} + b{i}` or, if `scaled`, `a{i} * factor`."""
+    job = _empty_job(Options())
+    op, numbered = job.engine.op, {str(index): kind for index, kind in enumerate(kinds.values())}
+    factor = op.add_input("factor", Fact(ir.DataType.DOUBLE, ())) if scaled else None
+    for index, kind in numbered.items():
+        a = op.add_input(f"a{index}", kind)
+        b = op("Cast", factor, to=kind.dtype) if scaled else op.add_input(f"b{index}", kind)
+        job.program.claim(result := op("Mul" if scaled else "Add", a, b), f"result{index}")
+        interface.add_output(job, result)
+    return finish(job)

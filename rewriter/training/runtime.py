@@ -1,0 +1,165 @@
+"""onnxruntime's sessions, and the buffers in which a trainer's state stays between their runs."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from rewriter.diagnostics import RewriterError, suggestion
+from rewriter.graph import facts, saving, slots
+from rewriter.training.schedule import whole_number
+
+CPU = "CPUExecutionProvider"
+_CUDA_PROVIDERS = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
+_LARGEST_IN_MEMORY = 1 << 28  # bytes; beyond this, going through a file saves two copies of the weights
+
+Buffers = dict[str, onnxruntime.OrtValue]
+
+
+class Runtime:
+    """Where graphs run. `provider` is a name, a pair of a name and its options, or a list of those."""
+
+    def __init__(self, provider: Any = None, threads: int | None = None, options: Any = None) -> None:
+        self.providers = [_provider(entry) for entry in (provider if isinstance(provider, list) else [provider or CPU])]
+        if not self.providers:
+            raise RewriterError(f"the list of providers is empty; name one, such as {CPU}")
+        name, settings = self.providers[0]
+        self.device = ("cuda", int(settings.get("device_id", 0))) if name in _CUDA_PROVIDERS else ("cpu", 0)
+        self.options = options or onnxruntime.SessionOptions()
+        if options is None:
+            self.options.log_severity_level = 4  # each failure is raised as well
+            # Sessions take turns, and the idle threads of one would spin on the cores that the next one needs.
+            self.options.add_session_config_entry("session.force_spinning_stop", "1")
+        if threads is not None:
+            self.options.intra_op_num_threads = whole_number("threads", threads, 1)
+
+    def open(self, model: ir.Model) -> onnxruntime.InferenceSession:
+        if sum(slot.tensor.nbytes for slot in slots.all_slots(model)) <= _LARGEST_IN_MEMORY:
+            return self._session(saving.to_proto(model).SerializeToString())
+        with tempfile.TemporaryDirectory(prefix="rewriter-", ignore_cleanup_errors=True) as folder:
+            saving.save(model, path := os.path.join(folder, "step.onnx"))
+            return self._session(path)
+
+    def _session(self, source: str | bytes) -> onnxruntime.InferenceSession:
+        try:
+            session = onnxruntime.InferenceSession(source, self.options, providers=self.providers)
+        except Exception as error:  # onnxruntime's errors have no common base
+            raise RewriterError(f"onnxruntime cannot load the training graph: {error}") from None
+        if self.providers[0][0] not in session.get_providers():
+            raise RewriterError(f"onnxruntime could not start {self.providers[0][0]}; check its driver and libraries")
+        return session
+
+    def buffer(self, like: Any) -> onnxruntime.OrtValue:
+        return onnxruntime.OrtValue.ortvalue_from_shape_and_type(
+            list(like.shape), like.dtype.numpy().type, *self.device
+        )
+
+
+def _provider(entry: Any) -> tuple[str, dict[str, Any]]:
+    name, settings = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, {})
+    available = onnxruntime.get_available_providers()
+    for known in available:
+        if str(name).lower() in (known.lower(), known.lower().removesuffix("executionprovider")):
+            return known, dict(settings)
+    hint = suggestion(str(name), available) if "executionprovider" not in str(name).lower() else ""
+    raise RewriterError(f"this onnxruntime has no provider {name!r}; it has {', '.join(available)}. {hint}".strip(". "))
+
+
+class Bank:
+    """Named tensors in two sets of buffers. A run reads one and writes the other, since writing over an input
+    corrupts a step. Until `flip`, it has changed nothing. Each set is allocated when it is first needed."""
+
+    def __init__(self, runtime: Runtime, start: Mapping[str, Any]) -> None:
+        self._runtime, self._start = runtime, dict(start)
+        self.kinds = {name: facts.Fact(tensor.dtype, tuple(tensor.shape)) for name, tensor in start.items()}
+        self._sets: list[Buffers | None] = [None, None]
+
+    def current(self) -> Buffers:
+        if (buffers := self._sets[0]) is None:
+            buffers = self._allocate()
+            for name, tensor in self._start.items():
+                buffers[name].update_inplace(np.asarray(tensor.numpy(), order="C"))
+            self._sets[0], self._start = buffers, {}
+        return buffers
+
+    def spare(self) -> Buffers:
+        if (buffers := self._sets[1]) is None:
+            buffers = self._sets[1] = self._allocate()
+        return buffers
+
+    def _allocate(self) -> Buffers:
+        return {name: self._runtime.buffer(kind) for name, kind in self.kinds.items()}
+
+    def flip(self) -> None:
+        self._sets.reverse()
+
+    def tensor(self, name: str) -> Any:
+        """It may share its memory with a buffer, so it holds only until the next run."""
+        return self._start[name] if self._sets[0] is None else ir.Tensor(self._sets[0][name].numpy())
+
+    def array(self, name: str) -> np.ndarray:
+        return np.array(self.tensor(name).numpy())
+
+    def put(self, name: str, tensor: Any) -> None:
+        if self._sets[0] is None:
+            self._start[name] = tensor
+        else:
+            self._sets[0][name].update_inplace(np.asarray(tensor.numpy(), order="C"))
+
+
+class Wiring(NamedTuple):
+    """Buffers, and for each input or output of a graph that uses one, its key."""
+
+    buffers: Buffers
+    keys: Mapping[str, str]
+
+
+class Session:
+    """A graph, loaded when it first runs. The buffers of each way to run it are bound once."""
+
+    def __init__(self, runtime: Runtime, model: ir.Model) -> None:
+        self._runtime, self._model = runtime, model
+        self._session: onnxruntime.InferenceSession | None = None
+        self._bindings: dict[Any, Any] = {}
+
+    def run(
+        self,
+        feed: Mapping[str, np.ndarray],
+        reads: Sequence[Wiring],
+        writes: Sequence[Wiring] = (),
+        fetch: Sequence[str] = (),
+    ) -> list[np.ndarray]:
+        if self._session is None:
+            self._session = self._runtime.open(self._model)
+        key = (*(id(wiring.buffers) for wiring in (*reads, *writes)), len(writes), *fetch)
+        if (binding := self._bindings.get(key)) is None:
+            binding = self._bindings[key] = _bind(self._session, reads, writes, fetch)
+        try:
+            for name, array in feed.items():
+                binding.bind_cpu_input(name, array)
+            for name in fetch:  # anew, or it would have to keep its last shape
+                binding.bind_output(name)
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+        except Exception as error:
+            given = ", ".join(f"{name} is {array.dtype}{list(array.shape)}" for name, array in feed.items())
+            raise RewriterError(f"onnxruntime cannot run this batch, in which {given}: {error}") from None
+        results = binding.get_outputs_as_ortvaluevector()
+        return [np.array(results[index].numpy()) for index in range(len(fetch))]
+
+
+def _bind(session: Any, reads: Sequence[Wiring], writes: Sequence[Wiring], fetch: Sequence[str]) -> Any:
+    binding = session.io_binding()
+    for name in fetch:
+        binding.bind_output(name)
+    for wirings, bind in ((reads, binding.bind_ortvalue_input), (writes, binding.bind_ortvalue_output)):
+        for buffers, keys in wirings:
+            for name, key in keys.items():
+                bind(name, buffers[key])
+    return binding
