@@ -21,7 +21,10 @@ ATTENTION = {
     "one key head": ([Q, (2, 1, 5, 4), (2, 1, 5, 6)], {"is_causal": 1}),
     "packed": ([(2, 3, 16), (2, 5, 8), (2, 5, 12), (2, 1, 3, 5)], {**HEADS, "softcap": 1.5}),
     "masked row": ([Q, K, V, SOME], {}),
-    "cache": ([Q, K, V, (3, 7), (2, 2, 2, 4), (2, 2, 2, 6)], {"is_causal": 1, "outputs": 4, "qk_matmul_output_mode": 3}),
+    "cache": (
+        [Q, K, V, (3, 7), (2, 2, 2, 4), (2, 2, 2, 6)],
+        {"is_causal": 1, "outputs": 4, "qk_matmul_output_mode": 3},
+    ),
     "raw scores": ([Q, K, V], {"softcap": 1.0, "outputs": ["o0", "", "", "o3"]}),
     "lengths": ([Q, K, V, None, None, None, np.int64([2, 4])], {"is_causal": 1, "opset": 24}),
     "short mask": ([Q, K, V, (3, 4), None, None, np.int64([2, 4])], {"opset": 24, "reference": True}),
