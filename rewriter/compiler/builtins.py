@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from rewriter.compiler import values
 from rewriter.compiler.context import Context
+from rewriter.compiler.parameters import new_weight
 from rewriter.compiler.values import check_length, condition_of, integer, sequence
 from rewriter.diagnostics import Fault, Unknown, suggestion
 from rewriter.graph import facts, sizes
@@ -159,7 +160,7 @@ def _state(op: Context, name: Any, shape: Any, like: Any, start: Any = 0) -> ir.
     if _text(name) not in op.states:
         dtype, dims = _dtype(op, like), [integer(size) for size in _sizes(shape)]
         fill = to_array(start, dtype)
-        initial = ir.LazyTensor(lambda: ir.Tensor(np.broadcast_to(fill, dims).copy()), dtype, ir.Shape(dims))
+        initial = ir.LazyTensor(lambda: ir.Tensor(np.broadcast_to(fill, dims)), dtype, ir.Shape(dims))
         op.states[name] = op.add_input(name, Fact(dtype, tuple(dims)), initial)
     return op.states[name]
 
@@ -278,6 +279,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "assume": _assume,
     "input": _input,
     "state": _state,
+    "weight": new_weight,
     "latest": lambda op, t: op.program.updates.get(_tensor_argument(t), t),
     "pullback": lambda op, function, x, g: op.pullback(_function(function), _tensor_argument(x), g),
     "option": lambda op, name: op.options.get(_text(name)),
