@@ -24,6 +24,8 @@ DEEPEST_CALLS = 64
 QUESTIONS = ("known", "proved")
 """Builtins that answer false where their argument cannot be computed before the model runs."""
 
+_MISUSE = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+
 Arguments = Callable[[Context, Bindings], tuple[list[Any], dict[str, Any]]]
 
 
@@ -92,6 +94,10 @@ def _located(span: Span, code: Code) -> Code:
         except Fault as fault:
             fault.trail.append(span)
             raise
+        except _MISUSE as error:  # operands so odd that onnx, numpy or shape reasoning has no message of its own
+            misuse = Fault(f"these operands do not fit here ({type(error).__name__}: {str(error)[:200]})")
+            misuse.trail.append(span)
+            raise misuse from error
 
     return run
 

@@ -17,6 +17,7 @@ from rewriter.graph import literals, sizes
 LARGEST_SAMPLE = 100_000
 KIND = "rewriter.sample"
 """The key in a sample's `meta` that says how the checker is to store it."""
+RENAMED = "rewriter.renamed"
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,14 @@ def _stored_as(kind: str) -> Callable[[Context, Any], ir.Value]:
     return store
 
 
+def _rename(op: Context, t: Any, name: Any) -> ir.Value:
+    if not (isinstance(t, ir.Value) and isinstance(name, str) and name):
+        raise Fault("rename takes a tensor and a name")
+    op.program.christen(t, name)
+    t.meta[RENAMED] = True
+    return t
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "normal": _normal,
     "uniform": _uniform,
@@ -88,4 +97,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "given": _given,
     "initializer": _stored_as("initializer"),
     "constant": _stored_as("constant"),
+    "rename": _rename,
 }

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from rewriter.compiler.rules import GRADIENT, ROLE, Rule
-from rewriter.diagnostics import RewriterError, RuleError
+from rewriter.diagnostics import Fault, RewriterError
 from rewriter.verify import meaning, protos
 from rewriter.verify.cases import Forward, Setup
 from rewriter.verify.trial import Outcome, Trial, exemption
@@ -35,7 +35,7 @@ def shrink(outcome: Outcome, setup: Setup, without: Sequence[str] = ()) -> Outco
                     return smaller
         return None
 
-    if outcome.forward.refused is not None:
+    if outcome.forward.refused is not None or (outcome.failure and outcome.failure.kind == "endless"):
         return outcome
     outcome = failing(_single_outputs(outcome.forward)) or outcome
     attempts = 0
@@ -83,10 +83,10 @@ def suspects(outcome: Outcome, setup: Setup, without: Sequence[str], trusted: Co
     failure, error = outcome.failure, outcome.rewritten.error
     assert failure is not None
     if error is not None:
-        return _named_by(error, outcome, setup)
+        return _named_by(error, outcome)
     uses = [use for use in outcome.uses if use.rule.kind != ROLE and use.rule.cut != "stop"]
     finishing = list(dict.fromkeys(use.rule for use in uses if use.rule.kind == "finish"))
-    for hidden in [*([rule] for rule in finishing), finishing] if finishing else []:
+    for hidden in [*([rule] for rule in finishing), finishing] if finishing and failure.kind != "endless" else []:
         if _passes_without(hidden, outcome, setup, without):
             return hidden
     uses = [use for use in uses if use.rule.kind != "finish"]
@@ -113,10 +113,11 @@ def _passes_without(hidden: Collection[Rule], outcome: Outcome, setup: Setup, wi
     return again.failure is None
 
 
-def _named_by(error: RewriterError, outcome: Outcome, setup: Setup) -> list[Rule]:
-    if outcome.rewritten.refusing or not isinstance(error, RuleError):
-        return outcome.rewritten.refusing[:1]
-    return [rule for rule in setup.library.rules.values() if rule.syntax.span == error.span]
+def _named_by(error: RewriterError, outcome: Outcome) -> list[Rule]:
+    named = list(dict.fromkeys(outcome.rewritten.refusing))
+    if not named and isinstance(error, Fault):  # the result is too large to run
+        named = list(dict.fromkeys(use.rule for use in outcome.uses if not use.rule.bundled))
+    return [rule for rule in named if not rule.bundled] or named
 
 
 def describe(outcome: Outcome) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from rewriter.diagnostics import Fault, RewriterError, RuleError, suggestion
 from rewriter.engine.state import Engine
 from rewriter.graph import facts, ordering, schemas
 from rewriter.graph.literals import shown
+from rewriter.graph.program import Program, all_nodes
 from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.options import Options
 from rewriter.syntax import tree
@@ -29,7 +31,7 @@ from rewriter.verify.execution import Arrays, is_float
 _OWN_SETTINGS = ("opset", "refused")
 _NOT_SETTINGS = ("rules", "state", "loss", "prediction", "wrt", "freeze", "stop")
 """Options that name files or tensors, which an example has no names for."""
-_OLDEST_OPSET = 7
+LARGEST_TENSOR = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -123,10 +125,10 @@ class Built:
     results: list[ir.Value]
 
 
-def build(case: Case, setup: Setup, float_type: ir.DataType = ir.DataType.FLOAT) -> Built:
+def build(case: Case, setup: Setup, float_type: ir.DataType = ir.DataType.FLOAT, seed: int = 0) -> Built:
     """Raises `RuleError` if the example is not a valid graph."""
     try:
-        return _build(case, setup, float_type)
+        return _build(case, setup, float_type, seed)
     except RecursionError:
         raise RuleError(case.syntax.span, "this example is nested too deeply") from None
     except Fault as fault:
@@ -134,7 +136,7 @@ def build(case: Case, setup: Setup, float_type: ir.DataType = ir.DataType.FLOAT)
         raise RuleError(span, str(fault), "in an example") from None
 
 
-def _build(case: Case, setup: Setup, float_type: ir.DataType) -> Built:
+def _build(case: Case, setup: Setup, float_type: ir.DataType, seed: int) -> Built:
     graph = ir.Graph([], [], nodes=[], opset_imports={"": schemas.OLDEST_TARGET}, name="example")
     functions = [ir.serde.deserialize_function(f) for f in setup.functions] if _calls_function(case, setup) else []
     model = ir.Model(graph, ir_version=10, functions=functions)
@@ -145,14 +147,15 @@ def _build(case: Case, setup: Setup, float_type: ir.DataType) -> Built:
     for function in functions:
         for domain, version in {function.domain: 1, **function.opset_imports}.items():
             model.opset_imports.setdefault(domain, version)
-    feed: Arrays = {}
+    arrays: dict[ir.Value, np.ndarray] = {}
 
     def sample(request: samples.Sample) -> ir.Value:
-        name, dtype = f"x{len(feed)}", request.dtype or float_type
-        drawn = np.asarray(request.draw(np.random.default_rng([len(feed), *request.shape])))
+        dtype = request.dtype or float_type
+        drawn = np.asarray(request.draw(np.random.default_rng([len(arrays), *request.shape, *[seed] * bool(seed)])))
+        op.charge(drawn.size)
+        value = op.add_input(f"x{len(arrays)}", facts.Fact(dtype, request.shape))
         with np.errstate(over="ignore"):  # every float type is to see the same point
-            feed[name] = (drawn if request.dtype else drawn.astype(np.float32)).astype(dtype.numpy())
-        value = op.add_input(name, facts.Fact(dtype, request.shape))
+            arrays[value] = (drawn if request.dtype else drawn.astype(np.float32)).astype(dtype.numpy())
         value.meta[samples.KIND] = "setting" if request.fixed_shape else "input"
         return value
 
@@ -164,9 +167,12 @@ def _build(case: Case, setup: Setup, float_type: ir.DataType) -> Built:
             raise Fault(f"an example gives a tensor or a list of tensors, not {shown(found)}")
         results = [op.copy(value) if value.producer() is None else value for value in dict.fromkeys(results)]
     for index, value in enumerate(results):
-        program.christen(value, f"y{index}")
+        if samples.RENAMED not in value.meta:
+            program.christen(value, f"y{index}")
     graph.outputs.extend(results)
     ordering.settle(program, graph)
+    check_sizes(program)
+    feed = {value.name or "": array for value, array in arrays.items()}
     kinds = {value.name or "": value.meta.get(samples.KIND, "") for value in graph.inputs}
     if len(kinds) > len(feed):
         raise Fault("an example makes its inputs with normal, uniform, integers and given")
@@ -176,6 +182,13 @@ def _build(case: Case, setup: Setup, float_type: ir.DataType) -> Built:
     refused = settings.pop("refused", None)
     forward = Forward(frame, list(proto.graph.node), [], feed, kinds, settings, refused)
     return Built(forward.ending_at([value.name or "" for value in results]), engine, results)
+
+
+def check_sizes(program: Program) -> None:
+    """Refuse, before anything runs, a graph that would fill the memory."""
+    for value in (value for node in all_nodes(program.graph) for value in node.outputs):
+        if math.prod(size for size in program.fact(value).shape or () if isinstance(size, int)) > LARGEST_TENSOR:
+            raise Fault(f"a check may compute tensors of up to {LARGEST_TENSOR:,} elements, not {program.fact(value)}")
 
 
 def _flattened(found: Any, depth: int = 3) -> list[Any]:
@@ -216,8 +229,8 @@ def _settings(case: Case, engine: Engine) -> dict[str, Any]:
             raise RuleError(setting.span, f"an example has no setting {setting.name}", hint)
         assert setting.value is not None
         settings[setting.name] = value = compile_expression(setting.value, case.resolve)(engine.op, {})
-        if setting.name == "opset" and not (type(value) is int and _OLDEST_OPSET <= value <= schemas.NEWEST_OPSET):
-            raise RuleError(setting.span, f"opset is a number from {_OLDEST_OPSET} to {schemas.NEWEST_OPSET}")
+        if setting.name == "opset" and not (type(value) is int and 1 <= value <= schemas.NEWEST_OPSET):
+            raise RuleError(setting.span, f"opset is a number from 1 to {schemas.NEWEST_OPSET}")
         if setting.name == "refused" and not isinstance(value, str):
             raise RuleError(setting.span, "refused is a part of the message that is expected")
         if not all(isinstance(item, int | float | str) for item in (value if isinstance(value, list) else [value])):

@@ -58,6 +58,8 @@ def _each_bundled(sources: Sequence[Source]) -> list[Findings]:
         futures = {source: pool.submit(check_bundled, source.path) for source in longest_first}
         try:
             return [futures[source].result() for source in sources]
+        except concurrent.futures.BrokenExecutor:
+            raise RewriterError("a runtime crashed on an example; check the files one by one to find it") from None
         finally:
             pool.shutdown(cancel_futures=True)
 

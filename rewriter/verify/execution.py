@@ -8,19 +8,25 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from rewriter.diagnostics import RewriterError
+from rewriter.graph import schemas
 from rewriter.verify import protos
+
+LONGEST_RUN = 10
+"""In seconds."""
 
 Arrays = dict[str, Any]
 Kernel = Callable[[Arrays], list[Any]]
@@ -28,6 +34,10 @@ Kernel = Callable[[Arrays], list[Any]]
 
 class CannotRun(RewriterError):
     """No runtime here can compute this."""
+
+
+class Endless(CannotRun):
+    """A Loop ran past the time limit."""
 
 
 class Erf(OpRun):
@@ -39,7 +49,7 @@ class Erf(OpRun):
 
 def brief(error: Exception) -> str:
     text = " ".join(str(error).split())
-    return text.rpartition("Status Message: ")[2][-400:] or type(error).__name__
+    return text.rpartition("Status Message: ")[2].rpartition(" was false. ")[2][-400:] or type(error).__name__
 
 
 def session(model: bytes, libraries: Sequence[str], optimise: bool) -> onnxruntime.InferenceSession:
@@ -114,9 +124,12 @@ class Wide:
         self._frame = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
         graph = helper.make_graph(protos.needed(model.graph.node, outputs), "wide", [], [])
         protos.retype(graph, protos.FLOAT, protos.DOUBLE)
-        for node in filter(protos.can_draw, protos.all_nodes(graph.node)):
-            if not any(attribute.name == "seed" for attribute in node.attribute):
-                node.attribute.append(helper.make_attribute("seed", 1 if node.op_type == "Dropout" else 1.0))
+        opsets = {entry.domain: entry.version for entry in model.opset_import}
+        for node in protos.all_nodes(graph.node):
+            signature = schemas.standard(node.domain, node.op_type, opsets.get(node.domain, 1))
+            if signature and signature.is_random and not any(attribute.name == "seed" for attribute in node.attribute):
+                is_integer = signature.attributes["seed"].type is ir.AttributeType.INT
+                node.attribute.append(helper.make_attribute("seed", 1 if is_integer else 1.0))
         self._nodes = list(graph.node)
         self._stored = {tensor.name: widened(numpy_helper.to_array(tensor)) for tensor in model.graph.initializer}
         self._steps: list[tuple[list[str], list[str], Kernel]] = []
@@ -142,6 +155,8 @@ class Wide:
         """The first run chooses the kernels: one for the whole graph if that works, else one for each node."""
         try:
             self._add_step(self._nodes, self.outputs, values, [_in_float64])
+        except Endless:
+            raise
         except CannotRun:
             try:
                 for node in self._nodes:
@@ -151,6 +166,8 @@ class Wide:
                         )
                     else:
                         self._add_step([node], node.output, values, [_in_float64, _by_reference, _in_float32])
+            except Endless:
+                raise
             except CannotRun as failure:  # some kernels insist on inputs that are constants
                 self._steps = []
                 try:
@@ -169,6 +186,8 @@ class Wide:
             try:
                 kernel = way(piece, self._libraries, feed)
                 values.update(zip(outputs, kernel(feed), strict=True))
+            except Endless:
+                raise
             except Exception as error:  # the runtimes' errors share no base class
                 failure = brief(error)
             else:
@@ -206,9 +225,29 @@ def _opened(piece: bytes, libraries: tuple[str, ...]) -> Kernel | str:
         opened = session(piece, libraries, optimise=False)
     except Exception as error:  # onnxruntime's errors share no base class
         return brief(error)
-    if protos.is_random(onnx.ModelProto.FromString(piece).graph.node):  # only a new session repeats its draws
-        return lambda feed: widened(session(piece, libraries, optimise=False).run(None, feed))
-    return lambda feed: widened(opened.run(None, feed))
+    nodes = onnx.ModelProto.FromString(piece).graph.node
+    run = _run_in_time if any(node.op_type == "Loop" for node in protos.all_nodes(nodes)) else _run
+    if protos.is_random(nodes):  # only a new session repeats its draws
+        return lambda feed: run(session(piece, libraries, optimise=False), feed)
+    return lambda feed: run(opened, feed)
+
+
+def _run(opened: onnxruntime.InferenceSession, feed: Arrays, options: Any = None) -> list[Any]:
+    return list(widened(opened.run(None, feed, options)))
+
+
+def _run_in_time(opened: onnxruntime.InferenceSession, feed: Arrays) -> list[Any]:
+    options = onnxruntime.RunOptions()
+    timer = threading.Timer(LONGEST_RUN, setattr, (options, "terminate", True))
+    timer.start()
+    try:
+        return _run(opened, feed, options)
+    except Exception:
+        if options.terminate:
+            raise Endless(f"a Loop was still running after {LONGEST_RUN} seconds") from None
+        raise
+    finally:
+        timer.cancel()
 
 
 def _in_float64(piece: bytes, libraries: tuple[str, ...], feed: Arrays) -> Kernel:
@@ -234,7 +273,8 @@ def _by_reference(piece: bytes, libraries: tuple[str, ...], feed: Arrays) -> Ker
         narrow = _in_float32(piece, libraries, feed)
     except CannotRun:
         return kernel
-    if not _agree(kernel(feed), narrow(feed)):
+    expected = narrow(feed)  # first, since this one checks its inputs and its time
+    if not _agree(kernel(feed), expected):
         raise CannotRun("onnx.reference and onnxruntime disagree")
     return kernel
 

@@ -27,7 +27,9 @@ from rewriter.syntax.parser import parse
 from rewriter.verify import cases
 from rewriter.verify.cases import Case, Setup
 from rewriter.verify.meaning import Meaningless
-from rewriter.verify.trial import Trial
+from rewriter.verify.trial import Trial, always_fails
+
+PATH = "a generated example"
 
 Plan = Sequence[list[int]]
 """The shapes of the float inputs, in order; the last repeats."""
@@ -42,6 +44,8 @@ _DOMAINS = ("uniform({}, -2, 2)", "uniform({}, 0.1, 0.9)", "uniform({}, 1.1, 4)"
 _FAR = "uniform({}, -8, 8)"
 _INTEGERS = ("[0]", "[-1]", "[1]", "0", "1", "-1", "[1, 0]", "[0, -1]", "[2]", "[0, 1, 1]", "[2, 2]", "[1, 0, 0, 1]")
 _LISTS = ([0], [-1], [1], [1, 0], [2, 2], [1, 1], [2], [1, 2, 0], [0, 2, 1], [1, 0, 1, 1], [0, 2, 3, 1])
+_STAND_IN = "Tanh"
+"""For a pattern that fits any operator."""
 _TRIES = 14
 """For one plan and operator."""
 
@@ -57,6 +61,8 @@ class Search:
 
 def search(rule: Rule, setup: Setup, thorough: bool) -> Search:
     found, seen = Search(), set()
+    if not _is_marker(rule) and any(domain == schemas.MARKER_DOMAIN for domain, _ in rule.operators):
+        return Search(reason="no example makes a rule emit its operator")
     for operator in rule.pattern.operators[: None if thorough else 8]:
         for plan, far in _plans(rule, operator.text, setup, thorough):
             kept = 0
@@ -78,6 +84,9 @@ def search(rule: Rule, setup: Setup, thorough: bool) -> Search:
 
 
 def _plans(rule: Rule, operator: str, setup: Setup, thorough: bool) -> Iterator[tuple[Plan, bool]]:
+    if _is_marker(rule):
+        yield [[4, 3]], False
+        return
     writers = [_Writer(rule, setup, [[]], attempt, False) for attempt in range(4)]
     for writer in writers:
         writer.example(operator)
@@ -89,20 +98,26 @@ def _plans(rule: Rule, operator: str, setup: Setup, thorough: bool) -> Iterator[
 
 def _admit(text: str, rule: Rule, setup: Setup, found: Search) -> tuple[Case, Trial] | None:
     try:
-        (syntax,) = parse(Source("generated", text))
+        (syntax,) = parse(Source(PATH, text))
         assert isinstance(syntax, tree.Example)
         case = Case(syntax, lambda name: None, written=False)
         built = cases.build(case, setup)
-        if (mismatch := _mismatch(rule, built)) is not None:
+        if not _is_marker(rule) and (mismatch := _mismatch(rule, built)) is not None:
             found.reason = f"no generated input matches: {mismatch.reason}"
             return None
         trial = Trial(built.forward, setup)
+        if built.forward.refused is not None:
+            return case, trial
     except Meaningless as error:
         found.reason, found.meaningless = str(error), True
         return None
     except RewriterError:
         return None
     return (case, trial) if trial.is_finite and all(value.size for value in trial.truth.values) else None
+
+
+def _is_marker(rule: Rule) -> bool:
+    return any(domain == schemas.MARKER_DOMAIN and name in schemas.MARKERS for domain, name in rule.operators)
 
 
 def _mismatch(rule: Rule, built: cases.Built) -> Mismatch | None:
@@ -142,20 +157,24 @@ class _Writer:
         self.opset = schemas.OLDEST_TARGET
         parts = [part for root in (rule.syntax.guard, rule.syntax.body) if root for part in tree.walk(root)]
         self.hints = [part.value for part in parts if isinstance(part, tree.Literal)]
-        asked = (part for part in parts if isinstance(part, tree.Call) and part.name == "value" and part.arguments)
-        self.valued = {getattr(call.arguments[0].value, "name", "") for call in asked}
+        guard = tree.walk(rule.syntax.guard) if rule.syntax.guard else ()
+        self.guard_hints = [part.value for part in guard if isinstance(part, tree.Literal)]
+        calls = [part for part in parts if isinstance(part, tree.Call) and part.arguments]
+        self.valued, self.named = (
+            {getattr(call.arguments[0].value, "name", "") for call in calls if call.name == builtin}
+            for builtin in ("value", "name")
+        )
         self.modes = [hint for hint in self.hints if hint in ("train", "eval")] if "mode" in self.hints else []
 
     def example(self, operator: str) -> str:
         pattern, settings = self.rule.pattern, []
-        if operator == ANY_OPERATOR:
-            return "example Tanh(normal([2]));"
-        if (key := schemas.operator_id(operator))[0] == schemas.MARKER_DOMAIN:
-            return self._marker(key[1])
+        if _is_marker(self.rule):
+            return self._marker(schemas.operator_id(operator)[1])
         self._choose_opset(operator)
         result = self.node(pattern, operator, root=True)
         settings += [f"opset={self.opset}"] * (self.opset != schemas.OLDEST_TARGET)
         settings += [f'mode="{mode}"' for mode in self.modes[:1]]
+        settings += ['refused=""'] * always_fails(self.rule.syntax.body, self.rule)
         body = f"{{ {' '.join(self.statements)} {result} }}" if self.statements else result
         return f"example {body}{' with ' * bool(settings)}{', '.join(settings)};"
 
@@ -163,9 +182,10 @@ class _Writer:
         patterns = [named.pattern for named in self.rule.pattern.named if named.name == "kind"]
         kind = _text(self.pick(patterns[0].values)) if patterns and isinstance(patterns[0], tree.OneOf) else '""'
         if marker != "Loss":
-            return f'example MatMul(normal([2, 3]), initializer(normal([3, 2]))) with loss_fn="mse", optimizer={kind};'
-        inputs = [self.operand(part, Formal(""), False) for part in self.rule.pattern.inputs]
-        return f"example {{ {' '.join(self.statements)} [{', '.join(f'Identity({x})' if x.isidentifier() else x for x in inputs)}] }} with loss_fn={kind};"
+            setting = f"optimizer={kind}" if marker == "Optimizer" else 'lora="*", rank=2'
+            return f'example MatMul(normal([2, 3]), initializer(normal([3, 4]))) with loss_fn="mse", {setting};'
+        inputs = ", ".join(self.operand(part, Formal(""), False) for part in self.rule.pattern.inputs)
+        return f"example {{ {' '.join(self.statements)} [{inputs}] }} with loss_fn={kind};"
 
     def _choose_opset(self, operator: str) -> None:
         """The default one, or else the nearest in which every operator has what the pattern names."""
@@ -173,7 +193,8 @@ class _Writer:
         names = [operator, *(pattern.operators[0].text for pattern in patterns[1:])]
         order = [*range(schemas.OLDEST_TARGET, schemas.NEWEST_OPSET + 1), *range(schemas.OLDEST_TARGET - 1, 6, -1)]
         if self.rule.kind == "upgrade":
-            order = self.random.sample(range(7, schemas.OLDEST_TARGET), schemas.OLDEST_TARGET - 7)
+            order = [h - 1 for h in self.guard_hints if type(h) is int and 1 < h <= schemas.OLDEST_TARGET]
+            order += self.random.sample(range(7, schemas.OLDEST_TARGET), schemas.OLDEST_TARGET - 7)
         emitted = [part.operator for part in tree.walk(self.rule.syntax.body) if isinstance(part, tree.Emit)]
         least = max((schemas.versions().get(("", name), [0])[0] for name in emitted), default=0)
 
@@ -196,16 +217,16 @@ class _Writer:
         return self.random.choice(choices) if self.attempt else choices[0]
 
     def node(self, pattern: tree.NodePattern, operator: str, root: bool = False) -> str:
-        operator = "Tanh" if operator == ANY_OPERATOR else operator
+        operator = _STAND_IN if operator == ANY_OPERATOR else operator
         key = schemas.operator_id(operator)
         version = self.opset if key[0] == "" else schemas.versions().get(key, [1])[-1]
         signature = schemas.standard(*key, version) or self.setup.library.declarations.get(key, schemas.UNDECLARED)
         parts: list[tree.Pattern] = []
         for part in pattern.inputs:
-            if isinstance(part, tree.Capture) and part.rest:
+            if isinstance(part, tree.Capture) and part.rest and operator != _STAND_IN:
                 room = signature.formal(len(pattern.inputs) + len(parts)) is not None or not signature.inputs
                 parts += [tree.Capture(part.span, "_")] * self.pick([1, 0, 2] if room else [0, 1])
-            else:
+            elif not (isinstance(part, tree.Capture) and part.rest):
                 parts.append(part)
         placed = dict(enumerate(parts))
         attributes: dict[str, tree.Pattern] = {}
@@ -269,6 +290,8 @@ class _Writer:
             return _text(self.pick([*numbers, 2.0, 0.5, 3.0]))
         self.leaves += 1
         made = (self.domain if self.leaves == 1 or self.attempt < 8 else self.pick(_DOMAINS)).format(shape)
+        if part.name in self.named and (names := [hint for hint in self.guard_hints if isinstance(hint, str)]):
+            made = f"rename({made}, {_text(re.sub(r'[*?]', 'a', self.pick(names)))})"
         if part.name == "_":
             return made
         self.bound[part.name] = name = f"v{len(self.bound)}"
@@ -285,7 +308,9 @@ class _Writer:
         seen = [onnx.helper.get_attribute_value(a) for node in nodes for a in node.attribute if a.name == name]
         choices += [value for value in seen if isinstance(value, int | float | bytes | list)][:4]
         if kind is ir.AttributeType.FLOAT or (kind is None and isinstance(default, float)):
-            choices += [0.3, 1.7, *(float(hint) for hint in self.hints if type(hint) is float)]
+            near = default or 0.0  # defaults that are in order, such as low and high, stay so
+            choices += [round(near * 0.5 + 0.3, 4), round(near * 1.7 + 0.05, 4)]
+            choices += [hint for hint in self.guard_hints if type(hint) in (int, float)]
         elif kind is ir.AttributeType.INT or (kind is None and isinstance(default, int)):
             if name in ("to", "dtype"):
                 choices += [int(ir.DataType.DOUBLE), int(ir.DataType.FLOAT)]

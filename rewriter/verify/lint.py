@@ -13,7 +13,9 @@ Binding = tuple[str, Span]
 
 
 def unused_variables(item: tree.Item) -> list[str]:
-    """A name that starts with an underscore may go unused; so may the one that `@` marks."""
+    """A name that starts with an underscore may go unused; so may the one that `@` marks, a loop's, and a part of a
+    list that `let` splits.
+    """
     found = [binding for part in tree.walk(item) for binding in _unused_in(part)]
     return [
         f"{span}: {name} is never used; write _ in its place\n{span.excerpt()}"
@@ -42,8 +44,8 @@ def _unused_in(part: tree.Syntax) -> Iterator[Binding]:
             used = set()
             for step in reversed(steps):
                 if isinstance(step, tree.Let | tree.Loop):
-                    counts_only = isinstance(step, tree.Loop) and len(step.names) == 1
-                    yield from ((n.text, n.span) for n in step.names if n.text not in used and not counts_only)
+                    if isinstance(step, tree.Let) and used.isdisjoint(name.text for name in step.names):
+                        yield from ((name.text, name.span) for name in step.names)
                     used -= {name.text for name in step.names}
                 used |= _free(step)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import onnx
+import onnx.version_converter
 
 from rewriter.compiler.library import Library
 from rewriter.compiler.rules import Rule
@@ -17,7 +18,9 @@ from rewriter.pipeline.job import open_job
 from rewriter.pipeline.options import Options
 from rewriter.verify import protos
 from rewriter.verify.cases import Setup
-from rewriter.verify.execution import Arrays, CannotRun, Wide
+from rewriter.verify.execution import Arrays, CannotRun, Wide, run_stock
+
+_OLDEST_RUN = 7
 
 Candidates = Callable[[str, schemas.OperatorId], list[Rule]]
 
@@ -49,6 +52,8 @@ def custom_operators(model: onnx.ModelProto) -> list[schemas.OperatorId]:
 
 def evaluate(model: onnx.ModelProto, outputs: Sequence[str], feed: Arrays, setup: Setup) -> Meaning:
     """Raises `CannotRun`."""
+    if next((entry.version for entry in model.opset_import if entry.domain == ""), _OLDEST_RUN) < _OLDEST_RUN:
+        return _from_early_opset(model, outputs, feed, setup)
     if model.functions:
         model, _ = _expanded(model, setup, ())
     try:
@@ -72,8 +77,32 @@ def evaluate(model: onnx.ModelProto, outputs: Sequence[str], feed: Arrays, setup
     return meaning._replace(defining=meaning.defining | defining)
 
 
+def _from_early_opset(model: onnx.ModelProto, outputs: Sequence[str], feed: Arrays, setup: Setup) -> Meaning:
+    """No runtime has these opsets. Where ONNX's own converter fails too, the upgrade rules are all that there is."""
+    try:
+        inferred = onnx.shape_inference.infer_shapes(model)
+        _state_defaults(inferred)
+        later = onnx.version_converter.convert_version(inferred, _OLDEST_RUN)
+        run_stock(later, feed)
+        return evaluate(later, outputs, feed, setup)
+    except (RuntimeError, CannotRun, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
+        upgraded, defining = _expanded(model, setup, (), early=True)
+        return evaluate(upgraded, outputs, feed, setup)._replace(defining=defining)
+
+
+def _state_defaults(model: onnx.ModelProto) -> None:
+    """The converter forgets that some defaults changed."""
+    opset = next(entry.version for entry in model.opset_import if entry.domain == "")
+    for node in model.graph.node:
+        old, new = (schemas.standard(node.domain, node.op_type, version) for version in (opset, _OLDEST_RUN))
+        if old and old.schema and new:
+            unstated = (old.attributes.keys() & new.attributes.keys()) - {a.name for a in node.attribute}
+            changed = (name for name in sorted(unstated) if old.default(name) not in (None, new.default(name)))
+            node.attribute.extend(old.schema.attributes[name].default_value for name in changed)
+
+
 def _expanded(
-    model: onnx.ModelProto, setup: Setup, operators: Sequence[schemas.OperatorId]
+    model: onnx.ModelProto, setup: Setup, operators: Sequence[schemas.OperatorId], early: bool = False
 ) -> tuple[onnx.ModelProto, frozenset[Rule]]:
     """The model with its functions inlined and these operators decomposed, and no other rule applied."""
 
@@ -89,5 +118,7 @@ def _expanded(
         loading.sort(graph)
         worklist.run(engine, phase, worklist.inner_first(graph))
     loading.sort(graph)
-    fired = frozenset(firing.rule for firing in engine.trace if firing.rule and firing.rule.kind != "upgrade")
+    fired = frozenset(
+        firing.rule for firing in engine.trace if firing.rule and (firing.rule.kind == "upgrade") == early
+    )
     return saving.to_proto(finish(job)), fired

@@ -6,22 +6,26 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
+import onnxruntime
 
 from rewriter.compiler import bundle
 from rewriter.compiler.library import bundled_definition
 from rewriter.compiler.rules import GRADIENT, ROLE, Rule
 from rewriter.diagnostics import RewriterError, RuleError, listed
+from rewriter.graph import schemas
 from rewriter.syntax import tree
-from rewriter.verify import blame, cases, generation
+from rewriter.verify import blame, cases, generation, protos
 from rewriter.verify.cases import Case, Setup
 from rewriter.verify.execution import CannotRun
 from rewriter.verify.findings import FAILED, RAN, UNPROVED, Findings, Verdict
-from rewriter.verify.meaning import Meaningless
 from rewriter.verify.trial import FORWARD_ONLY, PROVED, Outcome, Trial, exemption
 
-_MOST_BORROWED = 16
+_MOST_BORROWED = 40
+_FATAL_ONLY = 4
+_PLUMBING = {("", "Constant"), ("", "Cast")}
 _INEXACT_HINT = 'if it departs from the truth on purpose, say so: rule {} inexact "why": ...'
 
 
@@ -33,13 +37,16 @@ class Prover:
     setup: Setup
     findings: Findings = field(default_factory=Findings)
     credits: dict[Rule, str] = field(default_factory=dict)
-    counts: dict[Rule, int] = field(default_factory=dict)
-    reached: set[Rule] = field(default_factory=set)
+    witnesses: dict[Rule, list[Case]] = field(default_factory=dict)
+    """For each rule, the example of each trial that vouches for it."""
+    involved: set[Rule] = field(default_factory=set)
+    """The rules that fired in a trial that failed."""
     reasons: dict[Rule, str] = field(default_factory=dict)
     failures: list[tuple[Case, Outcome, Sequence[str]]] = field(default_factory=list)
-    tried: dict[str, list[Outcome]] = field(default_factory=dict)
+    tried: dict[Any, list[Outcome]] = field(default_factory=dict)
 
     def prove(self, examples: Sequence[Case]) -> Findings:
+        onnxruntime.set_default_logger_severity(_FATAL_ONLY)  # it would comment on every candidate that is not valid
         for case in examples:
             self.attempt(case)
         named = {key for case in examples for key in case.operators}
@@ -47,15 +54,18 @@ class Prover:
             if not rule.bundled or (rule.kind == GRADIENT and not rule.operators <= named):
                 self._generate(rule)
         for rule in self.rules:
-            if not rule.bundled or rule not in self.reached:
+            if not rule.bundled or rule not in {*self.credits, *self.involved}:
                 self._borrow(rule)
-            if rule.bundled and rule not in self.reached:
+            if rule.bundled and rule not in {*self.credits, *self.involved}:
                 self._generate(rule)
         return self._conclude()
 
     def _generate(self, rule: Rule) -> None:
-        found = generation.search(rule, self.setup, thorough=not rule.bundled)
-        outcomes = [outcome for case, trial in found.trials for outcome in self.attempt(case, trial)]
+        found, outcomes = generation.search(rule, self.setup, thorough=not rule.bundled), []
+        for case, trial in found.trials:
+            outcomes += self.attempt(case, trial)
+            if rule in self.involved and any(outcome.failure for outcome in outcomes):
+                break
         if rule not in self.credits:
             self.reasons[rule] = _why_not(rule, outcomes) if outcomes else found.reason
 
@@ -63,13 +73,20 @@ class Prover:
         """The bundled examples know the shapes that Conv or LSTM need."""
         fitting = [case for case in bundled_examples() if case.operators & rule.operators]
         for case in fitting[:: 1 + len(fitting) // _MOST_BORROWED]:
-            self.attempt(case)
-            if rule.bundled and rule in self.reached:
+            if rule in self.involved or (rule.bundled and rule in self.credits):
                 break
+            if rule.bundled:
+                self.attempt(case)
+            elif (trial := _part_for(rule, case, self.setup)) is not None:
+                self.attempt(case, trial)
 
     def attempt(self, case: Case, trial: Trial | None = None) -> list[Outcome]:
+        """Try an example, or the part of it that `trial` holds."""
         span = case.syntax.span
-        key = span.source.text if span.source.path == "generated" else str(span)
+        key = (
+            span.source.text if span.source.path == generation.PATH else str(span),
+            trial and (*trial.forward.outputs,),
+        )
         if key not in self.tried:
             self.tried[key] = []
             try:
@@ -77,8 +94,6 @@ class Prover:
                 for outcome, without in self._outcomes(case, trial):
                     self._record(case, outcome, without)
                     self.tried[key].append(outcome)
-            except Meaningless as error:
-                self.reasons |= {rule: str(error) for rule in self.rules if rule.operators & case.operators}
             except CannotRun as error:
                 self.findings.errors += [str(RuleError(span, f"this example does not run: {error}"))] * case.written
             except RewriterError as error:
@@ -108,14 +123,22 @@ class Prover:
             if not _is_refusal(outcome):
                 yield outcome, without
                 break
+            if sizes == "batch":
+                self._warn_of_static_sizes(outcome)
         if outcome.failure is None or _is_refusal(outcome):
             try:
-                wide = Trial(cases.build(case, self.setup, ir.DataType.DOUBLE).forward, self.setup)
+                forward = cases.build(case, self.setup, ir.DataType.DOUBLE).forward
+                wide = Trial(forward.ending_at(trial.forward.outputs), self.setup)
             except RewriterError:  # not every operator takes float64
                 return
             if wide.stock is not None or (case.written and not any(domain for domain, _ in case.operators)):
                 if not (outcome := wide.run("static", without)).is_blocked:
                     yield outcome, without
+
+    def _warn_of_static_sizes(self, outcome: Outcome) -> None:
+        for rule in outcome.rewritten.refusing[:1]:
+            text = f"{rule.syntax.span}: {rule.name} needs static sizes, so a model with a symbolic batch is refused"
+            self.findings.warnings += [text] * (not rule.bundled and text not in self.findings.warnings)
 
     @staticmethod
     def _needs_forward_only(rule: Rule, case: Case) -> bool:
@@ -125,16 +148,13 @@ class Prover:
 
     def _record(self, case: Case, outcome: Outcome, without: Sequence[str]) -> None:
         acting = {*(use.rule for use in outcome.uses), *outcome.rewritten.refusing}
-        if outcome.failure is None:
-            for rule, reason in outcome.credits.items():
-                self.counts[rule] = self.counts.get(rule, 0) + 1
-                if self.credits.get(rule) != PROVED:
-                    self.credits[rule] = reason
-            self.reached.update(outcome.credits)
-        elif case.written or not _is_refusal(outcome):
-            if case.written or isinstance(outcome.rewritten.error, RuleError) or not acting.isdisjoint(self.rules):
-                self.failures.append((case, outcome, without))
-                self.reached.update(acting)
+        for rule, reason in outcome.credits.items():
+            self.witnesses.setdefault(rule, []).append(case)
+            if self.credits.get(rule) != PROVED:
+                self.credits[rule] = reason
+        if outcome.failure and (case.written or not (_is_refusal(outcome) or acting.isdisjoint(self.rules))):
+            self.failures.append((case, outcome, without))
+            self.involved.update(acting)
 
     def _conclude(self) -> Findings:
         failed: dict[Rule, Verdict] = {}
@@ -145,12 +165,16 @@ class Prover:
             outcome = blame.shrink(outcome, self.setup, without)
             assert outcome.failure is not None
             found, lines = blame.suspects(outcome, self.setup, without, self.credits), blame.describe(outcome)
-            lines += [f"shrunk from the example at {case.syntax.span}"] * (case.syntax.span.source.path != "generated")
+            lines += [f"shrunk from the example at {case.syntax.span}"] * (
+                case.syntax.span.source.path != generation.PATH
+            )
             if not found:
                 text = "\n  ".join([f"{case.syntax.span}: this example fails: {outcome.failure.headline}", *lines])
                 self.findings.errors += [text] * (text not in self.findings.errors)
             for rule in found:
-                extra = [f"the fault may lie in {listed([r.name for r in found if r is not rule])}"] * (len(found) > 1)
+                extra = [f"the fault may lie in {listed([r.name for r in found if r is not rule])}"] * (
+                    len(found) > 1 and not outcome.rewritten.error
+                )
                 if outcome.failure.kind in ("value", "gradient") and not rule.bundled and not exemption(rule):
                     extra.append(_INEXACT_HINT.format(rule.name))
                 verdict = _verdict(rule, FAILED, outcome.failure.headline)
@@ -162,12 +186,26 @@ class Prover:
     def _passed(self, rule: Rule) -> Verdict:
         if (reason := self.credits.get(rule)) is not None:
             verdict = _verdict(rule, PROVED, "") if reason == PROVED else _verdict(rule, RAN, reason)
-            return dataclasses.replace(verdict, trials=self.counts[rule])
-        if rule in self.reached:
+            return dataclasses.replace(verdict, trials=len(self.witnesses[rule]))
+        if rule in self.involved:
             return _verdict(rule, UNPROVED, "it fired only where something else failed")
         reason = self.reasons.get(rule, "no input reached it")
         advice = () if reason.startswith(("unreachable", "nothing says")) else ("add an `example` on which it fires",)
         return dataclasses.replace(_verdict(rule, UNPROVED, reason), details=advice)
+
+
+def _part_for(rule: Rule, case: Case, setup: Setup) -> Trial | None:
+    """The results of a bundled example that need no operator beyond the pattern's: others are for other rules."""
+    patterns = (part for part in tree.walk(rule.pattern) if isinstance(part, tree.NodePattern))
+    allowed = {schemas.operator_id(name.text) for pattern in patterns for name in pattern.operators} | _PLUMBING
+    try:
+        forward = cases.build(case, setup).forward
+        parts = {name: protos.needed(forward.nodes, [name]) for name in forward.outputs}
+        outputs = [name for name, nodes in parts.items() if all((n.domain, n.op_type) in allowed for n in nodes)]
+        plain = outputs and forward.refused is None and set(forward.options) <= {"mode"}
+        return Trial(forward.ending_at(outputs), setup) if plain else None
+    except RewriterError:
+        return None
 
 
 def _verdict(rule: Rule, status: str, reason: str) -> Verdict:

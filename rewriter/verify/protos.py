@@ -92,12 +92,8 @@ def _retype_tensor(tensor: onnx.TensorProto, old: int, new: int) -> None:
 
 
 def is_random(nodes: Iterable[onnx.NodeProto]) -> bool:
-    return any(map(can_draw, all_nodes(nodes)))
-
-
-def can_draw(node: onnx.NodeProto) -> bool:
-    versions = schemas.history((node.domain, node.op_type))
-    return bool(versions) and versions[-1].is_random
+    histories = (schemas.history((node.domain, node.op_type)) for node in all_nodes(nodes))
+    return any(versions[-1].is_random for versions in histories if versions)
 
 
 def formula(nodes: Sequence[onnx.NodeProto], name: str, depth: int = 4) -> str:

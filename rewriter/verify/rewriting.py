@@ -25,7 +25,11 @@ from rewriter.pipeline import interface
 from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.job import Job, open_job, prepare
 from rewriter.pipeline.options import Options
-from rewriter.verify.cases import Forward
+from rewriter.verify.cases import Forward, check_sizes
+
+_NAMED = re.compile(
+    r"(?:in|because: +) ?rule (\w+)[,:]|the rules (\w+) and (\w+) both fit|not end: (.*) goes on firing"
+)
 
 
 class Use(NamedTuple):
@@ -44,6 +48,7 @@ class Rewritten:
     error: RewriterError | None = None
     uses: list[Use] = field(default_factory=list)
     refusing: list[Rule] = field(default_factory=list)
+    """The rules that the error is about."""
     blocked: frozenset[str] = frozenset()
     """The inputs whose gradient is missing a rule."""
     seeds: dict[str, str | None] = field(default_factory=dict)
@@ -75,10 +80,11 @@ def rewrite(
             api.run_stages(job)
         sources = _all_sources(job.engine)
         finished = finish(job)
+        check_sizes(job.program)
     except RewriterError as error:
-        result.error = error
+        result.error, result.refusing = error, _named(error, library)
         if job is not None:
-            _note_refusals(job.engine, result)
+            _note_blockers(job.engine, result)
             result.uses = [Use(firing.rule) for firing in job.engine.trace if firing.rule]
         return result
     result.model, result.gradients = saving.to_proto(finished), dict(job.report.gradients)
@@ -134,11 +140,14 @@ def _sources(engine: Engine, tensors: Iterable[ir.Value | None]) -> frozenset[st
     return frozenset(value.name or "" for value in seen if value.producer() is None)
 
 
-def _note_refusals(engine: Engine, result: Rewritten) -> None:
+def _named(error: RewriterError, library: Library) -> list[Rule]:
     """A rule that raises is not in the trace, but the message names it."""
-    for name in re.findall(r"(?:in|because: +) ?rule (\w+)[,:]", str(result.error)):
-        if name in engine.library.rules or name in bundle.index().rules:
-            result.refusing.append(engine.library.rules.get(name) or bundled_rule(name))
+    names = (name for found in _NAMED.findall(str(error)) for name in re.findall(r"\w+", " ".join(found)))
+    known = (name for name in names if name in library.rules or name in bundle.index().rules)
+    return [library.rules.get(name) or bundled_rule(name) for name in known]
+
+
+def _note_blockers(engine: Engine, result: Rewritten) -> None:
     if isinstance(result.error, blockers.MissingGradient):
         result.blocked = _sources(engine, (blocker.node.inputs[blocker.edge] for blocker in engine.blockers))
         for node in {blocker.node for blocker in engine.blockers} - engine.program.retired:

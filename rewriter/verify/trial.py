@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,24 +14,26 @@ from onnx import helper, numpy_helper
 
 from rewriter.autodiff.blockers import MissingGradient
 from rewriter.compiler.rules import GRADIENT, ROLE, Rule
+from rewriter.diagnostics import RuleError
 from rewriter.graph import schemas
 from rewriter.syntax import tree
 from rewriter.verify import meaning, protos
 from rewriter.verify.cases import Forward, Setup
 from rewriter.verify.differences import Differences, Disagreement
-from rewriter.verify.execution import Arrays, CannotRun, brief, converted, first_difference, is_float, run_stock
+from rewriter.verify.execution import Arrays, CannotRun, Endless, converted, first_difference, is_float, run_stock
 from rewriter.verify.rewriting import Rewritten, Use, rewrite
 
 PROVED = "proved"
 FORWARD_ONLY = "forward"
 """A variant without gradients. The others are named after their sizes; see `Forward.model`."""
+_DEFINES = "it defines the operator"
 _SAME_VALUE, _SAME_IN_FLOAT32 = 2e-5, 5e-3
 
 
 @dataclass(frozen=True)
 class Failure:
     kind: str
-    """"rewriting", "invalid", "running", "value" or "gradient"."""
+    """"rewriting", "invalid", "running", "endless", "value" or "gradient"."""
     headline: str
     details: tuple[str, ...] = ()
     tensor: str | None = None
@@ -59,19 +62,19 @@ def exemption(rule: Rule) -> str | None:
         return f"inexact: {rule.syntax.inexact}"
     if rule.kind == ROLE:
         return "it names a role"
-    if any(domain == schemas.MARKER_DOMAIN for domain, _ in rule.operators):
+    if any(domain == schemas.MARKER_DOMAIN and name in schemas.MARKERS for domain, name in rule.operators):
         return "it defines a loss, an optimizer or an adapter"
-    return "it refuses the node" if _always_fails(rule.syntax.body, rule) else None
+    return "it refuses the node" if always_fails(rule.syntax.body, rule) else None
 
 
-def _always_fails(expr: tree.Expr, rule: Rule, depth: int = 4) -> bool:
+def always_fails(expr: tree.Expr, rule: Rule, depth: int = 4) -> bool:
     if isinstance(expr, tree.Block):
-        return _always_fails(expr.result, rule, depth)
+        return always_fails(expr.result, rule, depth)
     if not isinstance(expr, tree.Call):
         return False
     if (definition := rule.resolve(expr.name)) is None:
         return expr.name == "fail"
-    return depth > 0 and _always_fails(definition.syntax.body, rule, depth - 1)
+    return depth > 0 and always_fails(definition.syntax.body, rule, depth - 1)
 
 
 class Trial:
@@ -79,11 +82,14 @@ class Trial:
 
     def __init__(self, forward: Forward, setup: Setup) -> None:
         self.forward, self.setup = forward, setup
-        self.truth = meaning.evaluate(forward.model(), forward.outputs, forward.feed, setup)
-        if not all(isinstance(value, np.ndarray) for value in self.truth.values):
-            raise CannotRun("an example's results must be tensors")
         self._differences: dict[Any, Differences] = {}
         self._added: Arrays = {}
+        if forward.refused is None and not all(isinstance(value, np.ndarray) for value in self.truth.values):
+            raise CannotRun("an example's results must be tensors")
+
+    @functools.cached_property
+    def truth(self) -> meaning.Meaning:
+        return meaning.evaluate(self.forward.model(), self.forward.outputs, self.forward.feed, self.setup)
 
     @functools.cached_property
     def stock(self) -> list[Any] | None:
@@ -115,7 +121,7 @@ class Trial:
         forward, setup = self.forward, setup or self.setup
         bare = variant == FORWARD_ONLY or bool(forward.options.get("no_grad"))
         wrt = [] if bare else [name for name in forward.variables if name not in without]
-        model = forward.model(variant, self._typed)
+        model = forward.model(variant, self._typed if forward.refused is None else ())
         result = rewrite(forward, model, setup.library, wrt, decompose=variant == FORWARD_ONLY)
         outcome = Outcome(forward, variant, result.uses, rewritten=result)
         if forward.refused is not None:
@@ -126,22 +132,24 @@ class Trial:
                 outcome.credits = {rule: reason for rule in result.refusing if (reason := exemption(rule))}
         elif result.model is None:
             first, *rest = str(result.error).splitlines()
-            outcome.failure = Failure("rewriting", first, tuple(rest))
+            if isinstance(error := result.error, RuleError):
+                first, rest = error.message, [f"at {error.span}", *error.span.excerpt().splitlines(), error.hint]
+            outcome.failure = Failure("rewriting", first, tuple(filter(None, rest)))
         else:
             outcome.failure = self._examine(outcome, result.model)
-        if outcome.failure:
-            outcome.credits = {}
+        if forward.refused is None:
+            outcome.credits |= dict.fromkeys(self.truth.defining, _DEFINES)
         return outcome
 
     def _examine(self, outcome: Outcome, model: onnx.ModelProto) -> Failure | None:
-        try:
-            onnx.checker.check_model(model, full_check=True)
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            return Failure("invalid", "the result is not valid ONNX", (brief(error),))
+        if (objection := _objection(model)) and not self._is_excused(model):
+            return Failure("invalid", "the result is not valid ONNX", (objection,))
         names = [value.name for value in model.graph.output]
         feed = self._feed(model, outcome.rewritten)
         try:
             found = meaning.evaluate(model, names, feed, self.setup)
+        except Endless as error:
+            return Failure("endless", "the result does not end", (str(error),))
         except meaning.Meaningless as error:
             return Failure("running", "the result cannot be run", (str(error),))
         except CannotRun as error:
@@ -156,7 +164,7 @@ class Trial:
         if failure := self._on_stock(found.model, feed, values):
             return failure
         defining = self.truth.defining | found.defining
-        outcome.credits = {rule: "it defines the operator" for rule in defining}
+        outcome.credits = dict.fromkeys(defining, _DEFINES)
         whole = not departs and compared >= set(outcome.rewritten.gradients)
         for rule, sources, *_ in outcome.uses:
             if reason := exemption(rule):
@@ -165,6 +173,12 @@ class Trial:
                 if rule.kind != "finish" or whole:
                     outcome.credits[rule] = PROVED
         return None
+
+    def _is_excused(self, result: onnx.ModelProto) -> bool:
+        """ONNX objects to the example too, and the result still has the operator that it objects to."""
+        objection = _objection(self.forward.model("static", self._typed))
+        kept = {node.op_type for node in protos.all_nodes(result.graph.node)}
+        return not kept.isdisjoint(re.findall(r"(?:op_type:|registered for )(\w+)", objection)[:1])
 
     def _feed(self, model: onnx.ModelProto, result: Rewritten) -> Arrays:
         """Values for all inputs. Those that rules add get their shapes from the static variant, which comes first."""
@@ -269,6 +283,14 @@ class Trial:
                 both = f"{_at(name, index)} is {found[index]:.8g} there, and {expected[index]:.8g} in float64"
                 return Failure("running", "stock onnxruntime gives another result in float32", (both,))
         return None
+
+
+def _objection(model: onnx.ModelProto) -> str:
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return " ".join(str(error).split())[:600]
+    return ""
 
 
 def _at(name: str, index: tuple[int, ...]) -> str:
