@@ -62,6 +62,7 @@ def apply(
     mode: str | None = None,
     no_grad: bool = False,
     jvp: bool = False,
+    recompute: bool = False,
     class_weights: Sequence[float] | None = None,
     ignore_index: int | None = None,
     label_smoothing: float | None = None,

@@ -30,6 +30,7 @@ def add_apply_flags(parser: argparse.ArgumentParser, other_kinds: bool = True) -
     if other_kinds:
         add("--no-grad", action="store_true", help="only rewrite the forward graph with your rules")
         add("--jvp", action="store_true", help="forward mode: tangents in, tangents out")
+    add("--recompute", action="store_true", help="compute most activations again in the backward pass, to save memory")
     add("--lora", metavar="P", action="append", help="train adapters for these weights or nodes, and freeze the rest")
     add("--rank", metavar="R", help="the rank of the adapters (default: 8)")
     add("--seed", metavar="N", help="the seed of all that is random (default: 0)")
@@ -55,7 +56,7 @@ def add_optimizer_flags(parser: argparse.ArgumentParser) -> None:
 def keywords_of(parsed: argparse.Namespace) -> dict[str, Any]:
     """The options that were given."""
     found = {field.name: getattr(parsed, field.name, None) for field in dataclasses.fields(Options)}
-    return {key: value for key, value in found.items() if value is not None}
+    return {key: value for key, value in found.items() if value is not None and value is not False}
 
 
 def options_of(parsed: argparse.Namespace) -> Options:

@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from rewriter.autodiff import blockers, gradient_operator, tangents
 from rewriter.autodiff.forward_mode import Linearisation
+from rewriter.autodiff.recompute import recompute
 from rewriter.autodiff.reverse import backward
-from rewriter.diagnostics import RewriterError, listed
+from rewriter.diagnostics import RewriterError, counted, listed
 from rewriter.graph import ordering
 from rewriter.pipeline import interface, objective
 from rewriter.pipeline.job import Job
@@ -33,6 +34,9 @@ def differentiate(job: Job) -> None:
         if not job.loss.is_graph_output():
             interface.add_output(job, job.loss)
     _report_stops(job)
+    if options.recompute:
+        stretches = recompute(job.engine, [*job.outputs, *filter(None, [job.loss])], job.gradients.values())
+        report.notes.append(f"the backward pass computes {counted(stretches, 'part')} of the forward pass again")
 
 
 def _reverse_mode(job: Job) -> None:

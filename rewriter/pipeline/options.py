@@ -41,8 +41,8 @@ _NEEDS = {
 }
 _CLASHES = {
     "loss": ("loss_fn",),
-    "no_grad": ("loss", "wrt", "freeze", "stop", "jvp", "optimizer"),
-    "jvp": ("optimizer",),
+    "no_grad": ("loss", "wrt", "freeze", "stop", "jvp", "optimizer", "recompute"),
+    "jvp": ("optimizer", "recompute"),
 }
 
 
@@ -59,6 +59,7 @@ class Options:
     mode: str | None = None
     no_grad: bool = False
     jvp: bool = False
+    recompute: bool = False
     class_weights: tuple[float, ...] | None = None
     ignore_index: int | None = None
     label_smoothing: float | None = None

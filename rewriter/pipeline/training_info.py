@@ -29,7 +29,7 @@ def merge(model: ir.Model, options: Options) -> None:
         return
     graph, taken = model.graph, {value.name for value in all_values(model.graph)}
     forward = [ir.serde.serialize_node(node) for node in graph] if len(stages) > 1 else []
-    added, latest = onnx.GraphProto(), {}
+    added, latest = onnx.GraphProto(), dict[str, str]()
     for number, stage in enumerate(stages, 1):
         latest |= _add_stage(
             added, stage, forward if number > 1 else [], latest, taken, f"_stage{number}" * (number > 1)

@@ -82,7 +82,7 @@ def describe(job: Job, value: ir.Value, bounds: tuple[Bounds, ...]) -> Input:
     if fact.containers or fact.dtype in (None, ir.DataType.STRING):
         raise RewriterError(f"the input {name!r} is {fact}, but training can feed only tensors of numbers")
     is_label = name not in {own.name for own in job.inputs}
-    return Input(name, fact.dtype.numpy(), fact.shape, is_label, value.const_value, bounds)  # type: ignore[union-attr]
+    return Input(name, fact.dtype.numpy(), fact.shape, is_label, value.const_value, bounds)
 
 
 def check_names(inputs: Sequence[Input], given: Sequence[Any], where: str = "the batch") -> None:
@@ -104,7 +104,7 @@ def checked(inputs: Sequence[Input], batch: Any) -> dict[str, np.ndarray]:
         names = listed([spec.name for spec in inputs], 20)
         raise RewriterError(f"a batch is a dict of arrays with the keys {names}, not a {type(batch).__name__}")
     check_names(inputs, list(batch))
-    feed, sizes = {}, {}
+    feed, sizes = {}, dict[str, tuple[int, Input]]()
     for spec in inputs:
         given = batch[spec.name] if spec.name in batch else spec.default.numpy()
         feed[spec.name] = array = converted(spec, given)

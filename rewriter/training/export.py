@@ -67,7 +67,7 @@ def export(
     done = Exported()
     given = {name: t if hasattr(t, "metadata_props") else ir.Tensor(np.asarray(t)) for name, t in state.items()}
     left, right = adapters.FACTORS
-    ranks = [tensor.shape[-1] for name, tensor in given.items() if name.endswith(left) and len(tensor.shape)]
+    ranks: list[Any] = [tensor.shape[-1] for name, tensor in given.items() if name.endswith(left) and len(tensor.shape)]
     engine = _open(model, Library(rules), given, ranks[0] if ranks else None)
     program = engine.program
     places = {name: place for name in given if (place := _place(program, name)) is not None}

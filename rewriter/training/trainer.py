@@ -313,7 +313,7 @@ class Trainer:
         except (KeyError, TypeError, ValueError) as error:
             raise RewriterError(f"the settings in the checkpoint {path} are incomplete: {error!r}") from None
         trainer = cls(checkpoints.unpack(saved.model, path) if model is None else model, **keywords)
-        groups = [
+        groups: list[tuple[Bank, Iterable[str], dict[str, Any]]] = [
             (trainer._trained, trainer._weights, saved.state),
             (trainer._statistics, trainer._statistics.kinds, saved.state),
             (trainer._trained, trainer._slots, saved.optimizer),

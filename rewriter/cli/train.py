@@ -1,0 +1,74 @@
+"""`rewriter train`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import sys
+from typing import Any
+
+from rewriter.cli.flags import add_apply_flags, add_optimizer_flags, beside, keywords_of
+
+_MARKS = {"point": ".", "comma": ","}
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser("train", help="train a model on a file of data")
+    add_apply_flags(parser, other_kinds=False)
+    add_optimizer_flags(parser)
+    add = parser.add_argument_group("data").add_argument
+    add("--data", metavar="FILE", required=True, help="an .npz keyed by input names, or a CSV")
+    add("--label", metavar="NAME", action="append", help="the column of the labels; repeat it for several")
+    add("--decimal", choices=_MARKS, help="the decimal mark of a CSV in which 1,234 could mean either")
+    add("--validation", metavar="SHARE|FILE", type=_share_or_file, help="rows that are only evaluated, such as 0.1")
+    add = parser.add_argument_group("the run (with adam, unless --optimizer is given)").add_argument
+    add("--epochs", metavar="N", type=int, help="passes over the data, in all (default: 10)")
+    add("--batch-size", metavar="N", type=int, help="rows in a batch (default: 32, or the model's fixed size)")
+    add("--accumulate", metavar="N", type=int, help="batches to an update (default: 1)")
+    add("--warmup", metavar="N", type=int, help="updates over which the rate rises from zero")
+    add("--decay", choices=("linear", "cosine"), help="how the rate then falls to zero")
+    add("--provider", metavar="NAME", help="onnxruntime's execution provider (default: cpu)")
+    add("--threads", metavar="N", type=int, help="CPU threads (default: one for each core)")
+    add = parser.add_argument_group("files").add_argument
+    add("-o", "--output", metavar="OUT", help="the trained model (default: MODEL.tuned.onnx)")
+    add("--checkpoint", metavar="FILE", help="saved each epoch and every two minutes (default: OUT.checkpoint)")
+    add("--resume", action="store_true", help="go on from the checkpoint")
+    add("--log", metavar="FILE", help="a CSV of each epoch's loss (default: OUT.log.csv)")
+    add("--plot", metavar="FILE", help="a picture of the curve, such as loss.png")
+    return parser
+
+
+def _share_or_file(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _say(label: str, text: str) -> None:
+    if label == "warning":
+        print(f"warning: {text}", file=sys.stderr, flush=True)
+    else:
+        print(f"{label + ':':11} {text}" if label else text, flush=True)
+
+
+def run(parsed: argparse.Namespace) -> None:
+    from rewriter.training.loop import train
+    from rewriter.training.plan import Course, Plan
+
+    output = parsed.output or beside(parsed.model, ".tuned.onnx")
+    course: dict[str, Any] = {field.name: getattr(parsed, field.name) for field in dataclasses.fields(Course)}
+    course["decimal"] = _MARKS.get(parsed.decimal)
+    plan = Plan(
+        parsed.model,
+        parsed.data,
+        output,
+        parsed.checkpoint or beside(output, ".checkpoint"),
+        parsed.log or beside(output, ".log.csv"),
+        parsed.plot,
+        parsed.resume,
+        Course(**course),
+        keywords_of(parsed),
+        {"provider": parsed.provider, "threads": parsed.threads},
+    )
+    train(plan, _say)

@@ -1,0 +1,230 @@
+"""`rewriter train`: epochs over a data set, which may be stopped at any moment and resumed to the same result."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rewriter import progress
+from rewriter.diagnostics import RewriterError, counted
+from rewriter.training import curves, data
+from rewriter.training.curves import Epoch
+from rewriter.training.data import Dataset
+from rewriter.training.plan import Course, Plan, Say, open_trainer, spare_old_checkpoint
+from rewriter.training.schedule import Schedule
+from rewriter.training.trainer import Trainer
+
+SAVE_EVERY = 120.0  # seconds
+_EPOCHS, _BATCH_SIZE, _MOST_WARNINGS = 10, 32, 3
+
+
+@dataclass
+class Position:
+    """How far a run has come. The order of an epoch's rows follows from the seed and its number."""
+
+    history: list[Epoch] = field(default_factory=list)
+    batches: int = 0
+    """This and the next three are of the present epoch."""
+    loss_sum: float = 0.0
+    rows: int = 0
+    skipped: int = 0
+
+
+def train(plan: Plan, say: Say) -> None:
+    if plan.plot:
+        curves.check_plot(plan.plot)
+    Run(plan, *open_trainer(plan, say), say).complete()
+
+
+class Run:
+    def __init__(self, plan: Plan, trainer: Trainer, course: Course, say: Say) -> None:
+        self.plan, self.trainer, self.say, self.seed = plan, trainer, say, trainer._options.seed or 0
+        self.data, self.held_out = self._read(course)
+        self.course = course = dataclasses.replace(
+            course,
+            epochs=course.epochs or _EPOCHS,
+            batch_size=course.batch_size or self.data.fixed or _BATCH_SIZE,
+            accumulate=course.accumulate or 1,
+            warmup=course.warmup or 0,
+            validation=course.validation or 0.0,
+        )
+        self.epochs, wanted = course.epochs or 0, course.batch_size or 0
+        self.size = self.data.fixed or wanted
+        if wanted % self.size:
+            raise RewriterError(
+                f"the model takes batches of exactly {self.size}, so --batch-size must be a multiple of that, "
+                f"not {wanted}; or export the model with a symbolic batch size"
+            )
+        trainer._accumulate = (course.accumulate or 1) * wanted // self.size
+        updates = math.ceil(len(self.data.parts(self.size)) / trainer._accumulate)
+        trainer._schedule = Schedule(course.warmup or 0, course.decay, updates * self.epochs)
+        self.digest, saved = self.data.digest(), trainer._progress
+        if saved.get("data", self.digest) != self.digest:
+            raise RewriterError(
+                f"the run in the checkpoint {plan.checkpoint} was begun on other data than {plan.data}; to go on with "
+                "new data, put its weights into the model with `rewriter export`, and train that"
+            )
+        self.position = Position(**{f.name: saved[f.name] for f in dataclasses.fields(Position) if f.name in saved})
+        self.position.history = [Epoch(*entry) for entry in self.position.history]
+        self._saved_at, self._warnings = time.monotonic(), 0
+
+    def _read(self, course: Course) -> tuple[Dataset, Dataset | None]:
+        found = data.read_for(self.trainer, self.plan.data, course.label, course.decimal)
+        if isinstance(course.validation, str):
+            return found, data.read_for(self.trainer, course.validation, course.label, course.decimal)
+        return found.split(course.validation, self.seed) if course.validation else (found, None)
+
+    def complete(self) -> None:
+        plan, history = self.plan, self.position.history
+        self._introduce()
+        if self.trainer._reader is None:
+            spare_old_checkpoint(plan.checkpoint, self.say)
+        if self.held_out is not None and not history and not self.position.batches:
+            self.say("before", _validation_text(*self._validate()))
+        advised = False
+        with _deferred_interrupt() as interrupted:
+            while len(history) < self.epochs:
+                self._epoch(interrupted)
+                if not advised and (advised := bool(advice := curves.advice(history, self._classes()))):
+                    self.say("warning", advice or "")
+        curves.write_log(history, plan.log)
+        self.trainer.export(plan.output)
+        if plan.plot:
+            curves.plot(history, plan.plot)
+        if skipped := sum(entry.skipped for entry in history):
+            self.say("warning", f"in all, {skipped:,} of the batches were skipped, since they were not finite")
+        self.say("wrote", ", ".join(filter(None, [plan.output, plan.checkpoint, plan.log, plan.plot])))
+
+    def _introduce(self) -> None:
+        trainer, position, left = self.trainer, self.position, self.data.rows % self.size
+        for warning in trainer.report.warnings:
+            self.say("warning", warning)
+        self.say("", str(dataclasses.replace(trainer.report, added_inputs=[])))
+        aside = f", and {self.held_out.rows:,} for validation" if self.held_out else ""
+        several = f", {trainer._accumulate} to an update" if trainer._accumulate > 1 else ""
+        self.say(
+            "data", f"{counted(self.data.rows, 'row')} in batches of {min(self.size, self.data.rows)}{several}{aside}"
+        )
+        for note in dict.fromkeys([*self.data.notes, *(self.held_out.notes if self.held_out else ())]):
+            self.say("note", note)
+        if self.data.fixed and left:
+            self.say("note", f"the model's batch size is fixed, so each epoch leaves out {counted(left, 'row')}")
+        self.say("schedule", f"{counted(self.epochs, 'epoch')}, seed {self.seed}, rate: {trainer._schedule}")
+        if trainer._reader is not None:
+            self.say(
+                "resumed", f"after {counted(len(position.history), 'epoch')} and {position.batches:,} more batches"
+            )
+
+    def _epoch(self, interrupted: threading.Event) -> None:
+        trainer, position, number = self.trainer, self.position, len(self.position.history) + 1
+        parts = self.data.parts(self.size, data.shuffled(self.data.rows, self.seed, number))
+        with progress.meter(f"epoch {number}/{self.epochs}", len(parts), "batch") as advance:
+            advance(position.batches)
+            for part in parts[position.batches :]:
+                if interrupted.is_set() or time.monotonic() - self._saved_at > SAVE_EVERY:
+                    self._save()
+                if interrupted.is_set():
+                    self.say("warning", f"saved {self.plan.checkpoint}; add --resume to go on")
+                    raise KeyboardInterrupt
+                self._step(part)
+                advance(1)
+        if not position.rows:
+            raise RewriterError(
+                f"no batch of epoch {number} had a finite loss and gradient, so nothing is exported; "
+                "look for NaN in the data, or start anew with a lower --lr"
+            )
+        trainer.update()
+        rate = trainer.lr * trainer._schedule.factor(max(trainer.steps - 1, 0))
+        held = self._validate() if self.held_out else (None, None)
+        entry = Epoch(
+            number, trainer.steps, position.loss_sum / position.rows, held[0], held[1], rate, position.skipped
+        )
+        position.history.append(entry)
+        self.position = Position(position.history)
+        self._save()
+        curves.write_log(position.history, self.plan.log)
+        texts = [f"loss {entry.loss:#.5g}", _validation_text(*held), f"{entry.skipped} skipped" * bool(entry.skipped)]
+        self.say(f"epoch {number}", ", ".join(filter(None, texts)))
+
+    def _step(self, part: np.ndarray) -> None:
+        position, skipped = self.position, self.trainer.skipped
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            loss = self.trainer.step(self.data.batch(part))
+        position.batches += 1
+        if self.trainer.skipped == skipped:
+            position.loss_sum, position.rows = position.loss_sum + loss * len(part), position.rows + len(part)
+            return
+        position.skipped, self._warnings = position.skipped + 1, self._warnings + 1
+        if caught and self._warnings <= _MOST_WARNINGS:
+            self.say("warning", str(caught[-1].message))
+
+    def _save(self) -> None:
+        self.trainer._progress = {**vars(self.position), "course": vars(self.course), "data": self.digest}
+        self.trainer.save(self.plan.checkpoint)
+        self._saved_at = time.monotonic()
+
+    def _validate(self) -> tuple[float, float | None]:
+        assert self.held_out is not None
+        trainer, total, rows, hits = self.trainer, 0.0, 0, []
+        for part in self.held_out.parts(self.size):
+            outputs = trainer.predict(batch := self.held_out.batch(part))
+            loss = float(outputs.pop(trainer.report.loss or "").sum(dtype=np.float64))
+            if math.isfinite(loss):
+                total, rows = total + loss * len(part), rows + len(part)
+            hits.append(self._hits(batch, outputs))
+        judged = np.concatenate(hits)
+        return total / rows if rows else math.nan, float(judged.mean()) if judged.size else None
+
+    def _hits(self, batch: data.Arrays, outputs: data.Arrays) -> np.ndarray:
+        """Whether each row's highest score is at its label, where the model has just one row of scores for each."""
+        options = self.trainer._options
+        scores = [outputs[name] for name in options.prediction or outputs if name in outputs]
+        for spec in self.trainer._graph.inputs:
+            for bounds in (bounds for bounds in spec.bounds if bounds.what == "classes"):
+                labels = batch[spec.name]
+                fitting = [array for array in scores if array.shape == (*labels.shape, bounds.high + 1)]
+                if len(fitting) == 1 and options.class_axis in (None, -1, labels.ndim) and labels.ndim < 3:
+                    return (fitting[0].argmax(-1) == labels)[labels != bounds.also].reshape(-1)
+        return np.zeros(0, bool)
+
+    def _classes(self) -> int | None:
+        limits = [b.high for spec in self.trainer._graph.inputs for b in spec.bounds if b.what != "indices"]
+        return int(limits[0]) + 1 if len(limits) == 1 and 0 < limits[0] < math.inf else None
+
+
+def _validation_text(loss: float | None, accuracy: float | None) -> str:
+    if loss is None:
+        return ""
+    return f"validation loss {loss:#.5g}" + ("" if accuracy is None else f", accuracy {accuracy:.1%}")
+
+
+@contextlib.contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """Ctrl-C and SIGTERM only set the event, so that the run stops between two batches. A second one acts at once."""
+    event = threading.Event()
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.getsignal(number) for number in numbers}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def note(*_: object) -> None:
+        event.set()
+        restore()
+
+    for number in numbers:
+        signal.signal(number, note)
+    try:
+        yield event
+    finally:
+        restore()
