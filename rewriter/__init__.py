@@ -10,12 +10,19 @@ from rewriter.diagnostics import RewriterError
 if TYPE_CHECKING:
     from rewriter.api import Result, apply
     from rewriter.pipeline.report import Report
+    from rewriter.tools.functions import rule_function
     from rewriter.training.trainer import Trainer
 
-__all__ = ["Report", "Result", "RewriterError", "Trainer", "apply"]
+__all__ = ["Report", "Result", "RewriterError", "Trainer", "apply", "rule_function"]
 
 # These load on first use, so that `rewriter --help` does not wait for onnx.
-_HOMES = {"apply": "api", "Result": "api", "Report": "pipeline.report", "Trainer": "training.trainer"}
+_HOMES = {
+    "apply": "api",
+    "Result": "api",
+    "Report": "pipeline.report",
+    "Trainer": "training.trainer",
+    "rule_function": "tools.functions",
+}
 
 
 def __getattr__(name: str) -> Any:

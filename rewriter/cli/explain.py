@@ -1,0 +1,41 @@
+"""`rewriter explain`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from rewriter.cli.flags import add_apply_flags, add_optimizer_flags, options_of
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "explain", help="say which rules fire, and where the gradient flows"
+    )
+    add_apply_flags(parser)
+    add_optimizer_flags(parser)
+    add = parser.add_argument_group("questions").add_argument
+    add("--node", metavar="P", action="append", help="which rules fired at these nodes, and why others did not")
+    add("--rule", metavar="NAME", action="append", help="where this rule fired, and why not elsewhere or at --node")
+    add("--tensor", metavar="P", action="append", help="by which path these get a gradient, or why they get none")
+    add("--html", metavar="FILE", help="write one page that draws the graph and the gradient's flow")
+    add("--all", action="store_true", help="do not shorten long lists")
+    return parser
+
+
+def run(parsed: argparse.Namespace) -> None:
+    from rewriter import files
+    from rewriter.tools import drawing, explanation
+
+    wants_page = parsed.html is not None
+    if wants_page:
+        files.check_writable(parsed.html, [parsed.model, *(parsed.rules or ())])
+    asked = [names or () for names in (parsed.node, parsed.rule, parsed.tensor)]
+    found = explanation.explain(parsed.model, options_of(parsed), explanation.Questions(*asked, everywhere=wants_page))
+    if any(asked) or not wants_page:
+        print(explanation.as_text(found, parsed.all))
+    if wants_page:
+        with files.atomic_write(parsed.html) as stream:
+            stream.write(drawing.page(found, Path(parsed.model).name).encode())
+        print(f"wrote {parsed.html}" + "; it shows why apply would fail" * bool(found.problem))

@@ -1,0 +1,38 @@
+"""`rewriter new`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import Any
+
+from rewriter.cli.flags import add_rules_flag
+from rewriter.diagnostics import RewriterError
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser("new", help="write a starting rule for an operator")
+    add = parser.add_argument
+    add("operator", metavar="OP", help="such as Softsign or com.acme::Cube")
+    add("--model", metavar="MODEL", help="take inputs, attributes and an example from this model's node")
+    add("--node", metavar="NAME", help="which node of --model (default: the first with this operator)")
+    add("-o", "--output", metavar="FILE", help="a new .rules file to write (default: print it)")
+    add_rules_flag(parser)
+    return parser
+
+
+def run(parsed: argparse.Namespace) -> None:
+    from rewriter.compiler.library import Library
+    from rewriter.files import atomic_write
+    from rewriter.syntax.files import read_sources
+    from rewriter.tools.scaffold import starting_file
+
+    if parsed.output is not None and os.path.isfile(parsed.output):
+        raise RewriterError(f"{parsed.output} exists, and is never overwritten; choose another name, or leave out -o")
+    text = starting_file(parsed.operator, Library(read_sources(parsed.rules or ())), parsed.model, parsed.node)
+    if parsed.output is None:
+        print(text, end="")
+        return
+    with atomic_write(parsed.output) as stream:
+        stream.write(text.encode())
+    print(f"wrote {parsed.output}; fill in its formulas, then run `rewriter check` on it")

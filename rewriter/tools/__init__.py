@@ -1,0 +1,1 @@
+"""What the commands that look at models and rules find out. None of it changes a model."""

@@ -1,0 +1,187 @@
+"""Finds rules by name and by operator, and says how each operator is differentiated."""
+
+from __future__ import annotations
+
+import collections
+import fnmatch
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rewriter.autodiff import control_flow
+from rewriter.compiler import bundle
+from rewriter.compiler.library import Library, bundled_rule
+from rewriter.compiler.matching import ANY_OPERATOR
+from rewriter.compiler.rules import GRADIENT, ROLE, Rule
+from rewriter.diagnostics import RewriterError, suggestion
+from rewriter.graph import schemas
+from rewriter.graph.schemas import OperatorId
+from rewriter.syntax import tree
+from rewriter.tools.text import table
+from rewriter.verify.generation import always_fails
+
+_FLOATS = ("(float)", "(double)", "(float16)", "(bfloat16)")
+_OPAQUE = re.compile(r'"(?:\\.|[^"\\\n])*"|#.*')
+_END = re.compile(f"{_OPAQUE.pattern}|;")
+_KEYWORDS = {tree.Rule: "rule", tree.Definition: "def", tree.Example: "example", tree.Operator: "op"}
+_MARKDOWN_HEAD = """# Operators
+
+How each operator gets its gradient. `rewriter rules` prints this for the installed version and your own rules, and
+`rewriter show OP` prints the rules themselves. This page is generated: `rewriter rules --markdown > docs/operators.md`.
+
+| Gradient | Meaning |
+|---|---|
+| rules | `Grad` rules give it. Those marked * depart from the true derivative on purpose, as straight-through does. |
+| decomposition | A rule rewrites the node into operators that have rules. |
+| function body | The node is expanded into the body that its ONNX schema gives. |
+| control flow | The engine differentiates the node's bodies, with all rules. |
+| zero | A rule says that the derivative is zero. |
+| not needed | No float output depends on a float input. |
+| none | A gradient through it is refused, with a message. Write a rule or use `--stop`. |
+"""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    operator: OperatorId
+    ways: list[str]
+    """How it is differentiated, in the order in which that is tried."""
+    gradient_rules: list[Rule]
+    forward_rules: list[Rule]
+
+    @property
+    def name(self) -> str:
+        return schemas.operator_text(*self.operator)
+
+
+def place(rule: Rule) -> str:
+    return f"{rule.syntax.span.source.path}:{rule.syntax.span.line}"
+
+
+def text_of(item: tree.Item, comments: bool = True) -> str:
+    """An item as its file has it, with the comment above it."""
+    text, keyword = item.span.source.text, _KEYWORDS[type(item)]
+    start = max(0, text.rfind(keyword, 0, item.span.start + len(keyword) * isinstance(item, tree.Example)))
+    end = next(
+        token.end()
+        for token in _END.finditer(text, start)
+        if token[0] == ";" and _is_balanced(text[start : token.end()])
+    )
+    above = itertools.takewhile(lambda line: line.startswith("#"), reversed(text[:start].splitlines()))
+    return "\n".join([*reversed(list(above) if comments else []), text[start:end]])
+
+
+def _is_balanced(text: str) -> bool:
+    code = _OPAQUE.sub("", text)
+    return code.endswith(";") and code.count("{") == code.count("}")
+
+
+def find_rule(library: Library, name: str) -> Rule:
+    if name in library.rules:
+        return library.rules[name]
+    if name not in bundle.index().rules:
+        hint = suggestion(name, [*library.rules, *bundle.index().rules], 3) or "`rewriter rules` lists them"
+        raise RewriterError(f"no rule is named {name!r}; {hint}")
+    return bundled_rule(name)
+
+
+def operators(library: Library) -> list[OperatorId]:
+    """The standard operators, and all others that a rule file names."""
+    named = {key for _, key in bundle.index().by_operator}.union(*(rule.operators for rule in library.rules.values()))
+    named = {key for key in named if key[0] != schemas.MARKER_DOMAIN or key[1] in schemas.MARKERS}
+    found = {*(key for key in schemas.versions() if not key[0]), *library.declarations.own, *named}
+    return sorted(found - {("", ANY_OPERATOR)}, key=lambda key: (key[0], key[1].lower()))
+
+
+def rules_for(library: Library, operator: OperatorId) -> list[Rule]:
+    """Gradient rules first; rules for any operator and `Role` rules are left out."""
+    kinds = (GRADIENT, "gradient", "prepare", "upgrade", "finish")
+    return [rule for kind in kinds for rule in library.candidates(kind, operator) if operator in rule.operators]
+
+
+def coverage(library: Library, operator: OperatorId) -> Coverage:
+    rules = [rule for rule in rules_for(library, operator) if rule.kind != ROLE]
+    direct = [rule for rule in rules if rule.kind == GRADIENT]
+    history = schemas.history(operator)
+    schema = history[-1].schema if history else None
+    is_gone = (
+        schema is None or schema.deprecated or operator[0]
+    )  # such a node is always rewritten before it is differentiated
+    decompositions = [rule for rule in rules if rule.kind == "gradient"]
+    if is_gone and not direct and not decompositions:
+        decompositions = [rule for rule in rules if rule.kind in ("prepare", "upgrade")]
+    found = {
+        "control flow": not operator[0] and operator[1] in control_flow.OPERATORS,
+        "rules": any(not rule.cut and not always_fails(rule.syntax.body, rule) for rule in direct),
+        "zero": bool(direct) and all(rule.cut for rule in direct) and any(rule.cut == "zero" for rule in direct),
+        "decomposition": any(not always_fails(rule.syntax.body, rule) for rule in decompositions),
+    }
+    ways = [way for way, holds in found.items() if holds]
+    if not ways and history and not _has_float_path(history[-1]):
+        ways = ["not needed"]
+    elif not ways and schema is not None and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
+        ways = ["function body"]
+    others = [rule for rule in rules if rule not in direct and rule not in decompositions]
+    return Coverage(operator, ways or ["none"], [*direct, *decompositions], others)
+
+
+def _has_float_path(signature: schemas.Signature) -> bool:
+    sides = (signature.inputs, signature.outputs)
+    return all(any(name in kind for formal in side for kind in formal.allowed for name in _FLOATS) for side in sides)
+
+
+def emitted_operators() -> dict[OperatorId, list[str]]:
+    """Each operator that the text of a bundled rule or definition emits, with the names of those that do."""
+    index, found = bundle.index(), collections.defaultdict(list)
+    for name, entry in (*index.rules.items(), *index.definitions.items()):
+        for operator in dict.fromkeys(_emits(entry.item)):
+            found[operator].append(name)
+    return dict(found)
+
+
+def _emits(item: tree.Syntax) -> Iterator[OperatorId]:
+    return (schemas.operator_id(part.operator) for part in tree.walk(item) if isinstance(part, tree.Emit))
+
+
+def select(library: Library, patterns: Sequence[str]) -> list[Coverage]:
+    """Patterns are globs, in any letter case, for an operator's name with or without its domain."""
+    known = operators(library)
+    chosen = [] if patterns else known
+    for pattern in patterns:
+        hits = [key for key in known if any(fnmatch.fnmatchcase(n.lower(), pattern.lower()) for n in _names(key))]
+        if not hits:
+            hint = suggestion(pattern.strip("*"), (schemas.operator_text(*key) for key in known), 3)
+            raise RewriterError(f"no operator matches {pattern!r}; {hint or '`rewriter new` starts a rule for it'}")
+        chosen += hits
+    return [coverage(library, key) for key in dict.fromkeys(chosen)]
+
+
+def _names(operator: OperatorId) -> tuple[str, str]:
+    return operator[1], schemas.operator_text(*operator)
+
+
+def _label(rule: Rule) -> str:
+    return rule.name + "*" * bool(rule.syntax.inexact and rule.kind == GRADIENT) + " (yours)" * (not rule.bundled)
+
+
+def as_text(found: Sequence[Coverage]) -> str:
+    rows = [("operator", "gradient", "rules")]
+    for entry in found:
+        names = ", ".join(map(_label, entry.gradient_rules))
+        forward = ", ".join(map(_label, entry.forward_rules))
+        way = "-" if entry.operator[0] == schemas.MARKER_DOMAIN else ", ".join(entry.ways)
+        rows.append((entry.name, way, "; ".join(filter(None, (names, forward and f"forward: {forward}")))))
+    lines = table(rows, indent="")
+    return "\n".join([*lines, *["* departs from the true derivative on purpose"] * any("*" in row[2] for row in rows)])
+
+
+def as_markdown(found: Sequence[Coverage]) -> str:
+    lines = [_MARKDOWN_HEAD]
+    for domain in dict.fromkeys(e.operator[0] for e in found if e.operator[0] != schemas.MARKER_DOMAIN):
+        lines += [f"## {domain or 'Standard operators'}", "", "| Operator | Gradient | Rules |", "|---|---|---|"]
+        for entry in (entry for entry in found if entry.operator[0] == domain):
+            names = ", ".join(f"`{_label(rule)}`" for rule in entry.gradient_rules)
+            lines.append(f"| {entry.operator[1]} | {', '.join(entry.ways)} | {names} |")
+        lines.append("")
+    return "\n".join(lines).rstrip()

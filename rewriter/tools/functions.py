@@ -1,0 +1,98 @@
+"""A rule as a function: as onnxscript source to read, and as a Python callable on arrays."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxscript
+
+from rewriter.compiler.library import Library
+from rewriter.compiler.rules import ROLE, Rule
+from rewriter.diagnostics import RewriterError, listed
+from rewriter.graph import schemas
+from rewriter.pipeline.options import Options
+from rewriter.syntax.files import read_sources
+from rewriter.tools import catalog, tracing
+from rewriter.verify import meaning
+from rewriter.verify.cases import Setup
+
+
+@dataclass(frozen=True, repr=False)
+class RuleFunction:
+    """Call it with the pattern's tensors in order, then the gradients; attributes and named inputs go by keyword."""
+
+    _rule: Rule
+    _library: Library
+    _operator: str
+    _edge: int | None
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        site, feed = tracing.site_on(self._rule, self._library, self._operator, arguments, named, self._edge)
+        traced = tracing.trace(self._rule, site)
+        arrays = {name: feed[value] for value, name in traced.names.items() if value in feed}
+        if missing := [value.name for value in traced.model.graph.input if value.name not in arrays]:
+            raise RewriterError(f"rule {self._rule.name} adds the inputs {listed(missing)}; try it with `apply`")
+        outputs = traced.model.graph.output
+        found = meaning.evaluate(traced.model, [value.name for value in outputs], arrays, Setup(self._library)).values
+        results = [_narrowed(result, value) for result, value in zip(found, outputs)]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def __repr__(self) -> str:
+        return f"<function of rule {self._rule.name} for {self._operator}>"
+
+
+def _narrowed(result: Any, declared: onnx.ValueInfoProto) -> Any:
+    kind = declared.type.tensor_type.elem_type
+    return np.asarray(result, onnx.helper.tensor_dtype_to_np_dtype(kind)) if kind else result
+
+
+def rule_function(
+    name: str,
+    *,
+    rules: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
+    operator: str | None = None,
+    input: int | None = None,
+) -> RuleFunction:
+    """The function that a rule compiles to, to be called on numpy arrays: `rule_function("tanh")(x, g)`.
+
+    Where the pattern leaves a choice, `operator` picks among its operators, and `input` the input to differentiate.
+    """
+    library = Library(read_sources(Options.of(rules=rules).rules))
+    rule = catalog.find_rule(library, name)
+    if reason := why_no_function(rule):
+        raise RewriterError(f"rule {name} has no function: {reason}")
+    choices = [choice.text for choice in rule.pattern.operators]
+    if operator is not None and schemas.operator_id(operator) not in rule.operators:
+        raise RewriterError(f"rule {name} is for {listed(choices, 12)}, not for {operator}")
+    return RuleFunction(rule, library, operator or choices[0], input)
+
+
+def why_no_function(rule: Rule) -> str:
+    if rule.kind == ROLE:
+        return "it only says what an input is for"
+    return "it cuts an edge, and emits nothing" if rule.cut == "stop" else ""
+
+
+def source(rule: Rule, library: Library, operator: str | None = None) -> str:
+    """`@script` source for one node that the rule fits, or a comment that says why there is none."""
+    reason = why_no_function(rule)
+    for site in () if reason else tracing.sample_sites(rule, library, operator):
+        node = schemas.operator_text(site.node.domain, site.node.op_type)
+        try:
+            traced = tracing.trace(rule, site)
+        except RewriterError as error:
+            reason = reason or getattr(error, "message", str(error))
+            continue
+        code = onnxscript.proto2python(traced.model, function_name=_python_name(rule), inline_const=True)
+        settings = f" with {traced.settings}" if traced.settings else ""
+        return f"# Traced for {node}{settings}, at the shapes below.\n{code.strip()}"
+    return f"# No function to show: {reason or 'no node that the rule fits was found; add an example beside it'}."
+
+
+def _python_name(rule: Rule) -> str:
+    return f"{rule.name}_rule"

@@ -1,0 +1,180 @@
+"""What a model offers for training: its weights, its possible losses, and the traps that export left in it."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from rewriter.diagnostics import counted, listed
+from rewriter.engine import selection
+from rewriter.graph import ordering, schemas
+from rewriter.graph.loading import ModelLike
+from rewriter.graph.program import describe
+from rewriter.pipeline import objective
+from rewriter.pipeline.job import Job, open_job
+from rewriter.pipeline.options import Options
+from rewriter.tools import stops
+from rewriter.tools.diagram import type_text
+from rewriter.tools.scopes import scope_of
+from rewriter.tools.text import printable, table
+
+_PER_LAYER = {"bias", "scale", "statistic", "slope", "addend", "factor"}
+"""The roles of tensors that start out equal in every layer."""
+_MOST_WEIGHTS, _MOST_OTHERS = 40, 10
+
+
+@dataclass(frozen=True)
+class Use:
+    node: str
+    operator: str
+    role: str
+    scope: str
+
+    def __str__(self) -> str:
+        place = f" in {self.scope}" if self.scope and self.scope not in self.node else ""
+        return f"{self.role} at {self.operator} {self.node}{place}"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    type: str
+    remark: str = ""
+    uses: tuple[Use, ...] = ()
+
+
+@dataclass(frozen=True)
+class Inspection:
+    nodes: int
+    parameters: int
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    weights: list[Tensor]
+    left_out: list[Tensor]
+    losses: list[Tensor]
+    stops: list[Tensor]
+    warnings: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def text(self, everything: bool = False) -> str:
+        def section(title: str, tensors: list[Tensor], most: int | None = _MOST_OTHERS) -> list[str]:
+            rows = [(t.name, t.type, t.remark or listed([*map(str, t.uses)], 2)) for t in tensors]
+            return ["", title, *table(rows, None if everything else most)] if rows else []
+
+        lines = [f"{counted(self.nodes, 'node')}, {counted(len(self.weights), 'weight')}, {self.parameters:,} values"]
+        lines += section("inputs", self.inputs) + section("outputs", self.outputs)
+        lines += section("weights", self.weights, _MOST_WEIGHTS)
+        reasons = {
+            tensor.remark: [t.name for t in self.left_out if t.remark == tensor.remark] for tensor in self.left_out
+        }
+        if reasons:
+            lines += ["", "stored, but not trained unless --wrt names them"]
+            lines += table([(f"{len(n)} {why}:", listed(n, len(n) if everything else 3)) for why, n in reasons.items()])
+        lines += section("candidates for --loss", self.losses)
+        if not self.losses:
+            lines += ["", "the model has no loss; add one with --loss-fn KIND, and pick an output with --prediction"]
+        if self.stops:
+            lines += ["", "candidates for --stop (export drops detach and no_grad; compare with the model's source)"]
+        for tensor in self.stops:
+            lines += [
+                f"  --stop {printable(shlex.quote(tensor.name))}",
+                *table([[str(u)] for u in tensor.uses], None, " " * 6),
+            ]
+        return "\n".join(lines)
+
+
+def inspect_model(model: ModelLike, options: Options) -> Inspection:
+    """The data of big external weights is not read."""
+    job = open_job(model, options)
+    program = job.program
+
+    def tensor(value: ir.Value, remark: str = "", uses: Any = ()) -> Tensor:
+        return Tensor(value.name or "", type_text(program.fact(value)), remark, tuple(uses))
+
+    def uses(value: ir.Value) -> list[Use]:
+        return [_use(node, role or "input") for node, role in _readers(job, value)]
+
+    weights, losses = job.stored.weights, _losses(job)
+    order = {node: place for place, node in enumerate(program.graph)}
+    weights = sorted(weights, key=lambda v: min((order.get(n, 0) for n, _ in _readers(job, v)), default=len(order)))
+    sources = weights or [value for value in job.inputs if program.fact(value).is_float]
+    starts = [program.current(job.loss)] if job.loss else [v for v in losses if v.is_graph_output()] or list(losses)
+    found = stops.find_candidates(job.engine, sources, starts or objective.float_outputs(job))
+    return Inspection(
+        nodes=job.report.nodes_before,
+        parameters=sum(_count(job, value) for value in weights),
+        inputs=[tensor(value) for value in job.inputs if not value.is_initializer()],
+        outputs=[tensor(program.current(value)) for value in job.outputs],
+        weights=[tensor(value, uses=uses(value)) for value in weights],
+        left_out=[tensor(value, why, uses(value)) for value, why in job.stored.others.items()],
+        losses=[tensor(value, why) for value, why in losses.items()],
+        stops=[tensor(c.tensor, uses=(_use(node, what) for what, node in c.uses)) for c in found],
+        warnings=list(_merged(job)),
+    )
+
+
+def _count(job: Job, value: ir.Value) -> int:
+    count = 1
+    for size in job.program.fact(value).shape or ():
+        count *= size
+    return count
+
+
+def _use(node: ir.Node, role: str) -> Use:
+    return Use(describe(node), schemas.operator_text(node.domain, node.op_type), role, "/".join(scope_of(node)))
+
+
+def _readers(job: Job, value: ir.Value) -> list[tuple[ir.Node, str | None]]:
+    """Without the nodes that read only the tensor's shape."""
+    found = selection.roles(job.engine, value)
+    return [(node, role) for node, role in found if any(job.program.fact(v).is_float for v in node.outputs)]
+
+
+def _losses(job: Job) -> dict[ir.Value, str]:
+    """Outputs with one element; then the totals of one element that depend on a weight, the last first."""
+    program, found = job.program, {}
+    for value in objective.float_outputs(job):
+        if value.name == "loss" or objective.has_one_element(job, value):
+            found[value] = "an output, " + ("taken by default" if value.name == "loss" else "with one element")
+    varied = set(job.stored.weights or job.inputs)
+    inner = {}
+    for node in program.graph:
+        if node in program.retired or varied.isdisjoint(ordering.operands(node)):
+            continue
+        varied.update(value for value in node.outputs if program.fact(value).is_float)
+        value = node.outputs[0]
+        if value in varied and value not in found and objective.has_one_element(job, value):
+            role = selection.role(job.engine, node, 0) or ""
+            if "total" in role.split():
+                inner[value] = f"an inner tensor, from {node.op_type} {describe(node)}"
+    return found | dict(reversed(inner.items()))
+
+
+def _merged(job: Job) -> Iterator[str]:
+    """A layer that is called twice reads all its tensors twice, so it is told apart by its weight matrix."""
+    matrices = {node: value for value in job.stored.weights for node, role in _readers(job, value) if role == "weight"}
+
+    def layer(node: ir.Node) -> Any:
+        before = (value.producer() for value in node.inputs if value is not None)
+        is_own = "addend" not in {selection.role(job.engine, node, edge) for edge in range(len(node.inputs))}
+        return matrices.get(node) or (node if is_own else next(filter(None, map(matrices.get, before)), node))  # type: ignore[arg-type]
+
+    stored = [*job.stored.weights, *(value for value, why in job.stored.others.items() if "statistic" in why)]
+    for value in stored:
+        is_vector = sum(size != 1 for size in job.program.fact(value).shape or ()) < 2
+        readers = [
+            (node, role)
+            for node, role in _readers(job, value)
+            if role in _PER_LAYER and (is_vector or role not in ("addend", "factor"))
+        ]
+        if len({layer(node) for node, _ in readers}) > 1:
+            roles = " and ".join(dict.fromkeys(role or "" for _, role in readers))
+            nodes = list(dict.fromkeys(describe(node) for node, _ in readers))
+            yield f"{value.name} is the {roles} of {len(nodes)} layers: {listed(nodes, 3)}"

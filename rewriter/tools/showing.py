@@ -1,0 +1,51 @@
+"""The text of `rewriter show`."""
+
+from __future__ import annotations
+
+from rewriter.compiler import bundle
+from rewriter.compiler.library import Library
+from rewriter.compiler.rules import Rule
+from rewriter.diagnostics import RewriterError, suggestion
+from rewriter.graph import schemas
+from rewriter.syntax import tree
+from rewriter.tools import catalog, functions
+
+_WITHOUT_RULES = {
+    "control flow": "the engine differentiates its bodies, with all rules",
+    "function body": "it is expanded into the function body of its ONNX schema",
+    "not needed": "no float output depends on a float input, so it needs none",
+}
+
+
+def show(name: str, library: Library) -> str:
+    """`name` is a rule's, else an operator's, else a definition's."""
+    rules = [*library.rules, *bundle.index().rules]
+    if name in rules:
+        return _rule(catalog.find_rule(library, name), library, None)
+    operators = catalog.operators(library)
+    exact = [key for key in operators if key == schemas.operator_id(name)]
+    if found := exact or [key for key in operators if key[1].lower() == name.lower()]:
+        return "\n\n\n".join(_operator(key, library) for key in found)
+    if definition := library.definitions.get(name) or bundle.index().definitions.get(name):
+        syntax = getattr(definition, "syntax", None) or definition.item  # type: ignore[union-attr]
+        return f"# {syntax.span.source.path}:{syntax.span.line}\n{catalog.text_of(syntax)}"  # type: ignore[arg-type]
+    hint = suggestion(name, [*rules, *(schemas.operator_text(*key) for key in operators)], 3)
+    raise RewriterError(f"{name!r} is no rule and no operator; {hint or '`rewriter rules` lists them'}")
+
+
+def _operator(key: schemas.OperatorId, library: Library) -> str:
+    name, entry = schemas.operator_text(*key), catalog.coverage(library, key)
+    shown = [_rule(rule, library, name) for rule in (*entry.gradient_rules, *entry.forward_rules)]
+    if not entry.gradient_rules and key[0] != schemas.MARKER_DOMAIN:
+        reason = _WITHOUT_RULES.get(entry.ways[0], f"start one with `rewriter new {name}`")
+        shown.insert(0, f"# {name} has no gradient rule: {reason}.")
+    return "\n\n\n".join(shown)
+
+
+def _rule(rule: Rule, library: Library, operator: str | None) -> str:
+    calls = (part.name for part in tree.walk(rule.syntax) if isinstance(part, tree.Call))
+    helpers = [name for name in dict.fromkeys(calls) if rule.resolve(name)]
+    uses = f"\n# It calls the definitions {', '.join(helpers)}." if helpers else ""
+    return (
+        f"# {catalog.place(rule)}\n{catalog.text_of(rule.syntax)}{uses}\n\n{functions.source(rule, library, operator)}"
+    )
