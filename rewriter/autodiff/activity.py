@@ -37,7 +37,7 @@ def analyse(engine: Engine, nodes: Sequence[ir.Node], wrt: Iterable[ir.Value]) -
             else:
                 activity.cut.setdefault(node, []).append(edge)
                 engine.cuts.append(Cut(rule, node, value))
-        if edges or (node.attributes and not varied.isdisjoint(ordering.captured(node))):
+        if edges or not varied.isdisjoint(ordering.captured(node)):
             activity.edges[node] = edges
             varied.update(value for value in node.outputs if program.fact(value).is_float)
     return activity

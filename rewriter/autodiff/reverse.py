@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from rewriter import progress
 from rewriter.autodiff import activity, control_flow, tangents
 from rewriter.autodiff.activity import Activity, emitted_since, focus
 from rewriter.autodiff.bodies import Terms
@@ -43,7 +44,7 @@ def backward(
         return terms[value][0]
 
     steps = []
-    for node in reversed(nodes):
+    for node in progress.track(nodes[::-1], "differentiating") if len(nodes) > 1000 else reversed(nodes):
         if node in flow.edges and any(gradients := [gradient(value) for value in node.outputs]):
             op.memo.clear()
             fired, swept = len(engine.trace), len(engine.sweeps)
@@ -85,7 +86,7 @@ def _through(engine: Engine, node: ir.Node, gradients: Gradients, flow: Activity
     decomposition = selection.choose(engine, rules, node) if rules else None
     terms: Terms = []
     missing: dict[int, str] = {}
-    if node.attributes and not flow.varied.isdisjoint(ordering.captured(node)):
+    if not flow.varied.isdisjoint(ordering.captured(node)):
         missing[CAPTURED] = "its body reads a tensor that needs a gradient"
     for edge in flow.edges[node]:
         chosen = _rules_for(engine, node, edge, gradients, flow)

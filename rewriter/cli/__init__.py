@@ -33,6 +33,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except RewriterError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except (MemoryError, RecursionError) as error:
+        cause = "there is not enough memory" if isinstance(error, MemoryError) else "the input is nested too deeply"
+        print(f"error: {cause}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130

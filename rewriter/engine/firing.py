@@ -14,7 +14,7 @@ from rewriter.engine import selection
 from rewriter.engine.selection import Match
 from rewriter.engine.state import Engine, Firing
 from rewriter.graph import facts, ordering, schemas
-from rewriter.graph.program import describe
+from rewriter.graph.program import describe, subgraphs
 
 DEEPEST_DERIVATION = 500
 _LONGEST_LABEL = 120
@@ -124,4 +124,7 @@ def replace(engine: Engine, node: ir.Node, results: Sequence[ir.Value | None], e
         if own and before.shape is not None and not facts.contradict(before, program.fact(new)):
             program.learn(new, program.fact(new)._replace(shape=before.shape))
         program.move(old, new, own)
+    for name, attribute in list(node.attributes.items()) if subgraphs(node) else ():
+        if any(attribute.value is body for new in emitted for body in subgraphs(new)):
+            del node.attributes[name]  # the body has moved, and must not be swept with this node
     program.retire(node)

@@ -22,7 +22,7 @@ def foreign_inference(engine: Engine) -> Callable[[ir.Node], Sequence[Fact] | No
 
     def infer(node: ir.Node) -> Sequence[Fact] | None:
         key = (node.domain, node.op_type)
-        if key in tracing or node.domain == schemas.MARKER_DOMAIN:
+        if key in tracing or schemas.is_marker(*key):
             return None
         tracing.add(key)
         notes, start = dict(op.notes), len(program.emitted)

@@ -14,6 +14,7 @@ from rewriter.compiler.rules import GRADIENT, ROLE, Rule
 from rewriter.diagnostics import Fault, RuleError, Unknown
 from rewriter.engine.state import Engine
 from rewriter.graph.program import describe
+from rewriter.graph.schemas import MARKER_DOMAIN
 
 Gradients = Sequence[ir.Value | None]
 
@@ -52,13 +53,14 @@ def _transparency(engine: Engine, rule: Rule) -> Callable[[ir.Value], bool]:
             return True
         if value in program.stopped or value in program.variable:
             return False
-        return not (rule.bundled and (node := value.producer()) is not None and _is_claimed(engine, node))
+        swallowed = (value.producer(), engine.op.root if rule.kind == "prepare" else None)
+        return not (rule.bundled and any(node is not None and _is_claimed(engine, node) for node in swallowed))
 
     return transparent
 
 
 def _is_claimed(engine: Engine, node: ir.Node) -> bool:
-    if not engine.library.rules:
+    if not engine.library.rules or node.domain == MARKER_DOMAIN:
         return False
     own = [rule for rule in engine.library.candidates(GRADIENT, (node.domain, node.op_type)) if not rule.bundled]
     return any(isinstance(attempt(engine, rule, node, edge), Found) for rule in own for edge in range(len(node.inputs)))
@@ -69,15 +71,14 @@ def attempt(
 ) -> Found | Mismatch:
     """Try one rule. Without `gradients`, a gradient rule is asked whether it would fit, whichever outputs are used."""
     op, found = engine.op, Found()
-    before, op.transparent = op.transparent, _transparency(engine, rule)
+    before = op.root, op.transparent
+    op.root, op.transparent = node, _transparency(engine, rule)
     try:
         failure = match_node(op, rule.pattern, node, found, edge)
     finally:
-        op.transparent = before
+        op.root, op.transparent = before
     if failure is None and rule.gradients and not rule.cut:
         failure = _bind_gradients(rule, node, gradients, found)
-    if failure is None and found.inner and rule.bundled and rule.kind == "prepare" and _is_claimed(engine, node):
-        failure = Mismatch(rule.pattern.span, "one of your gradient rules is for this node")
     if failure is not None or rule.guard is None or rule.syntax.guard is None:
         return failure or found
     try:

@@ -23,9 +23,7 @@ def upgrade(engine: Engine, nodes: Iterable[ir.Node]) -> None:
     worklist.run(engine, "upgrade", others)
     for node in others:
         target = schemas.standard("", node.op_type, program.opset)
-        if node in program.retired or (
-            target is not None and all(name in target.attributes for name in node.attributes)
-        ):
+        if node in program.retired or (target is not None and _accepts(target, node)):
             node.version = None
             continue
         settings = {name: schemas.attribute_value(attribute) for name, attribute in node.attributes.items()}
@@ -38,3 +36,8 @@ def upgrade(engine: Engine, nodes: Iterable[ir.Node]) -> None:
                 f"cannot bring node {describe(node)!r} from opset {node.version} to {program.opset}: {fault}"
             ) from None
         firing.replace(engine, node, results if isinstance(results, list) else [results], program.emitted[start:])
+
+
+def _accepts(signature: schemas.Signature, node: ir.Node) -> bool:
+    known = signature.attributes
+    return all(name in known and known[name].type is attribute.type for name, attribute in node.attributes.items())

@@ -19,7 +19,7 @@ from rewriter.graph.program import subgraphs
 
 def inner_first(graph: ir.Graph) -> Iterator[ir.Node]:
     for node in graph:
-        for body in subgraphs(node) if node.attributes else ():
+        for body in subgraphs(node):
             yield from inner_first(body)
         yield node
 

@@ -81,7 +81,7 @@ class Builder(onnxscript.BuilderBase):
         """Returns one tensor or a list of them. A callable attribute is traced into a body."""
         program = self.program
         signature = program.signature_of(domain, op_type, version or program.model.opset_imports.get(domain, 1))
-        if domain == "" and signature.schema is None:
+        if domain == "" and signature is schemas.UNDECLARED:
             since = schemas.versions().get(("", op_type), ["a later opset"])[0]
             raise Fault(f"{op_type} came with opset {since}, but this model has opset {program.opset}")
         given, settings = _partition(op_type, signature, args, kwargs)
@@ -91,6 +91,8 @@ class Builder(onnxscript.BuilderBase):
             kind = signature.attributes[key].type if key in signature.attributes else None
             if callable(value):
                 seen = [NOTHING if operand is None else program.fact(operand) for operand in inputs]
+                if op_type == "Scan" and program.opset < 9:  # lengths come first, and each input has a batch axis
+                    seen = [fact._replace(shape=fact.shape and fact.shape[1:]) for fact in seen[1:]]
                 value = self.trace(bodies.body_inputs(op_type, seen, settings), value)
                 outputs = len(value.outputs) - (op_type == "Loop")
             elif kind is ir.AttributeType.TENSOR and isinstance(value, ir.Value | int | float):

@@ -12,11 +12,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from rewriter import progress
 from rewriter.diagnostics import Fault, RewriterError
 from rewriter.graph import contents, facts, sizes
 from rewriter.graph.bodies import CONTROL_FLOW
 from rewriter.graph.facts import NOTHING, Fact
-from rewriter.graph.operands import Operands, Undetermined
+from rewriter.graph.operands import UNPREDICTABLE, Operands, Undetermined
 from rewriter.graph.program import Program, describe
 from rewriter.graph.schemas import GRADIENT_OPERATOR, NEWEST_OPSET, attribute_value
 from rewriter.graph.shapes import SHAPES
@@ -35,9 +36,10 @@ def learn_sources(program: Program, graph: ir.Graph) -> None:
         return
     named: dict[str, Size] = {}
     for value in graph.inputs:
-        if value.is_initializer():
-            continue
         fact = facts.declared(value)
+        resizable = fact.shape is not None and not all(isinstance(size, int) for size in fact.shape)
+        if value.is_initializer() and (value in program.variable or not resizable):
+            continue
         shape = list(fact.shape or ())
         for axis, size in enumerate(shape):
             if isinstance(size, str):
@@ -49,7 +51,7 @@ def learn_sources(program: Program, graph: ir.Graph) -> None:
 def infer_graph(program: Program, graph: ir.Graph) -> None:
     """Infer a graph whose nodes are in order, and whose inputs have their facts if it is a body."""
     learn_sources(program, graph)
-    for node in graph:
+    for node in progress.track(graph, "reading shapes") if graph is program.graph else graph:
         if node not in program.retired:
             try:
                 infer(program, node)
@@ -190,12 +192,12 @@ def type_proto(fact: Fact, symbols: dict[Any, str]) -> onnx.TypeProto:
 def _refined(name: str, node: Operands, found: list[Fact]) -> list[Fact]:
     try:
         shapes = SHAPES[name](node) if name in SHAPES else []
-    except (Undetermined, IndexError, ZeroDivisionError):
+    except (Undetermined, IndexError, ValueError, ZeroDivisionError):
         shapes = []
     for index, (fact, shape) in enumerate(zip(found, shapes)):
         if fact.shape is not None and len(fact.shape) == len(shape):
             shape = [theirs if ours is None else ours for ours, theirs in zip(shape, fact.shape)]
-        found[index] = fact._replace(shape=tuple(shape))
+        found[index] = fact._replace(shape=tuple(None if size is UNPREDICTABLE else size for size in shape))
     if name == "SequenceEmpty":
         found[0] = found[0]._replace(content=facts.EMPTY_SEQUENCE)
     elif name == "SequenceInsert":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable
 
 import onnx_ir as ir
@@ -14,8 +16,9 @@ def captured(node: ir.Node) -> list[ir.Value]:
     """The outer tensors that a node's bodies read."""
     found: dict[ir.Value, None] = {}
     for body in subgraphs(node):
-        inner = ancestors(body, body.outputs)
-        read = (*body.outputs, *(value for member in inner for value in operands(member)))
+        reads = functools.cache(operands)
+        inner = ancestors(body, body.outputs, reads=reads)
+        read = (*body.outputs, *(value for member in inner for value in reads(member)))
         found.update(dict.fromkeys(value for value in read if value.graph is not body))
     return list(found)
 
@@ -23,7 +26,7 @@ def captured(node: ir.Node) -> list[ir.Value]:
 def operands(node: ir.Node) -> list[ir.Value]:
     """All that a node reads."""
     inputs = [value for value in node.inputs if value is not None]
-    return inputs + captured(node) if node.attributes and subgraphs(node) else inputs
+    return inputs + captured(node) if subgraphs(node) else inputs
 
 
 def ancestors(
@@ -57,12 +60,6 @@ def ancestors(
     return order
 
 
-def in_order(graph: ir.Graph, roots: Iterable[ir.Value]) -> list[ir.Node]:
-    """The nodes that `roots` need, as near to their present order as dependencies allow."""
-    needed = set(ancestors(graph, roots))
-    return ancestors(graph, (value for node in graph if node in needed for value in node.outputs[:1]))
-
-
 def arrange(graph: ir.Graph, order: list[ir.Node]) -> None:
     """Make `order` the graph's nodes, and drop the others."""
     if len(order) == len(graph) and all(a is b for a, b in zip(order, graph)):
@@ -72,9 +69,10 @@ def arrange(graph: ir.Graph, order: list[ir.Node]) -> None:
     for node in dropped:
         _detach(node)
     graph.remove(dropped)
-    if any(a is not b for a, b in zip(order, graph)):
-        graph.remove(order)
-        graph.extend(order)
+    present = iter(graph)  # the nodes that already follow one another can stay
+    moved = list(itertools.dropwhile(lambda node: node in present, order))
+    graph.remove(moved)
+    graph.extend(moved)
 
 
 def _detach(node: ir.Node) -> None:
@@ -85,10 +83,28 @@ def _detach(node: ir.Node) -> None:
             _detach(inner)
 
 
+def _leaves_last(order: list[ir.Node], reads: Callable[[ir.Node], list[ir.Value]]) -> list[ir.Node]:
+    """Put the nodes that nothing reads at the end, the shallowest last.
+
+    onnxruntime starts from the last such node of the file and runs only what each needs. In this order it finishes
+    one layer's gradients, and frees that layer's activations, before it turns to the layer below.
+    """
+    depths: dict[ir.Node | None, int] = {}
+    read: set[ir.Node | None] = set()
+    for node in order:
+        producers = [value.producer() for value in reads(node)]
+        read.update(producers)
+        depths[node] = 1 + max((depths.get(producer, 0) for producer in producers), default=0)
+    leaves = sorted((node for node in order if node not in read), key=lambda node: -depths[node])
+    return [node for node in order if node in read] + leaves
+
+
 def settle(program: Program, graph: ir.Graph, keep: Iterable[ir.Value] = ()) -> None:
     """Sort a graph and its bodies, and drop what neither an output nor `keep` needs."""
-    order = in_order(graph, [*graph.outputs, *keep])
-    arrange(graph, order)
+    reads = functools.cache(operands)
+    needed = set(ancestors(graph, [*graph.outputs, *keep], reads=reads))
+    order = ancestors(graph, (node.outputs[0] for node in graph if node in needed), reads=reads)  # as it was, if it can
+    arrange(graph, _leaves_last(order, reads))
     for node in order:
         for body in subgraphs(node):
             settle(program, body, [value for value in keep if value.graph is body])

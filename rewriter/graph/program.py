@@ -13,9 +13,12 @@ from rewriter.graph.schemas import OperatorId, Signature
 
 # Beyond this, a size is cheaper to read from its tensor than to compute.
 _LONGEST_SIZE = 300
+_WITHOUT_BODIES = {name for domain, name in schemas.versions() if not domain} - {"If", "Loop", "Scan", "SequenceMap"}
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    if node.op_type in _WITHOUT_BODIES and not node.domain:  # this is asked of every node, many times
+        return []
     return [a.value for a in node.attributes.values() if a.type is ir.AttributeType.GRAPH]
 
 

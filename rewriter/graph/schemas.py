@@ -89,8 +89,13 @@ def operator_id(text: str) -> OperatorId:
     return "" if domain == "ai.onnx" else domain, name
 
 
+def is_marker(domain: str, name: str) -> bool:
+    """Whether the pipeline adds this operator. The domain's others are declared by rules, which expand them too."""
+    return domain == MARKER_DOMAIN and name in MARKERS
+
+
 def operator_text(domain: str, name: str) -> str:
-    return f"{domain}::{name}" if domain and domain != MARKER_DOMAIN else name
+    return f"{domain}::{name}" if domain and not is_marker(domain, name) else name
 
 
 def attribute_value(attribute: ir.Attr) -> Any:
