@@ -9,7 +9,8 @@ from typing import Any
 import onnx
 
 from rewriter.diagnostics import RewriterError, listed, suggestion
-from rewriter.graph import limits, schemas
+from rewriter.graph import limits, outlines, schemas
+from rewriter.graph.outlines import Outline
 from rewriter.graph.payloads import Payloads
 
 _Kind = onnx.AttributeProto
@@ -30,11 +31,17 @@ Scope = tuple[set[str], set[str]]
 class Census:
     """What the main graph or one function holds, bodies included."""
 
+    opsets: dict[str, int]
+    is_function: bool = False
     depths: dict[Operator, int] = field(default_factory=dict)
     """For each operator, the deepest level of nesting at which it stands."""
     counts: dict[Operator, int] = field(default_factory=dict)
+    outlines: dict[Operator, Outline | None] = field(default_factory=dict)
     in_order: bool = True
-    is_function: bool = False
+    parameters: dict[str, int] = field(default_factory=dict)
+    """The type that a function's body expects of each of its attributes."""
+    arguments: dict[tuple[Operator, str, int], None] = field(default_factory=dict)
+    """The name and type of each attribute that is given to an operator without a schema."""
 
 
 @dataclass
@@ -54,31 +61,34 @@ class Survey:
                 f"the model has IR version {model.ir_version}, but the newest known here is {onnx.IR_VERSION}; "
                 "upgrade onnx, or save the model with an older ir_version"
             )
-        _check_opsets(model.opset_import, "the model")
+        main, functions = Census(_opsets(model.opset_import, "the model")), {}
         _check_texts(model, "producer_name", "producer_version", "domain", "doc_string")
-        main, functions = Census(), {}
         self._graph(model.graph, [], main)
         for function in model.functions:
             if (key := _operator(function.domain, function.name, function.overload)) in functions:
                 raise RewriterError(f"the model defines the function {_shown(key)} twice")
-            functions[key] = self._function(function)
+            functions[key] = self._function(function, main.opsets)
         if not model.graph.output:
             raise RewriterError("the model has no outputs; list the tensors that it computes as the graph's outputs")
         for stage in model.training_info:
             _refuse_external([stage.initialization, stage.algorithm])
         _import_domains(model, main)
+        _check_arguments([main, *functions.values()], functions)
         for function in model.functions:
             function.domain = _operator(function.domain, "", "")[0]
         self.nodes = _expansion(main, functions, {}, [])[0]
         self.in_order = all(census.in_order for census in (main, *functions.values()))
 
-    def _function(self, function: onnx.FunctionProto) -> Census:
-        census, where = Census(is_function=True), f"the function {function.name!r}"
-        _check_opsets(function.opset_import, where)
+    def _function(self, function: onnx.FunctionProto, outer: dict[str, int]) -> Census:
+        where = f"the function {function.name!r}"
+        census = Census(outer | _opsets(function.opset_import, where), is_function=True)
         _check_names([function.name, function.domain, function.overload, *function.attribute])
         self._declarations(function.value_info)
         for attribute in function.attribute_proto:
             self._attribute(attribute, where, [], census)
+            census.arguments[
+                _operator(function.domain, function.name, function.overload), attribute.name, attribute.type
+            ] = None
         self._nodes(function.node, _distinct(function.input, f"input of {where}"), function.output, [], census)
         return census
 
@@ -130,6 +140,9 @@ class Survey:
                     if name and not _resolve(name, scopes, census):
                         raise _undefined(f"node {_label(node)!r} reads", name, scopes)
             key = node.domain, node.op_type, node.overload
+            if key not in counts:
+                _check_names(key)
+                census.outlines[key] = outlines.of(*_operator(*key)[:2], census.opsets)
             counts[key] = counts.get(key, 0) + 1
             if outer or key not in census.depths:
                 census.depths[key] = max(len(outer), census.depths.get(key, 0))
@@ -141,9 +154,11 @@ class Survey:
                 for attribute in attributes:
                     if attribute.type not in _SIMPLE or attribute.ref_attr_name or type(attribute.name) is bytes:
                         self._attribute(attribute, _label(node), scopes, census)
+            if (outline := census.outlines[key]) is None:
+                census.arguments.update({(_operator(*key), a.name, a.type): None for a in attributes})
+            elif (attributes or outline.required) and (problem := outline.problem(node)):
+                raise RewriterError(f"the model is not valid at node {_label(node)!r}: {node.op_type} {problem}")
             ready.update(node.output)
-        for key in counts if not outer else ():
-            _check_names(key)
         for name in results:
             if not name or not _resolve(name, scopes, census):
                 raise _undefined("the outputs of a graph include", name, scopes)
@@ -155,6 +170,9 @@ class Survey:
                 raise RewriterError(
                     f"the attribute {attribute.name} of node {owner!r} refers to a function's, outside any function"
                 )
+            if attribute.type in (_Kind.GRAPH, _Kind.GRAPHS):
+                raise RewriterError(f"node {owner!r} takes a graph from its function's caller, which is not supported")
+            census.parameters[attribute.ref_attr_name] = attribute.type
             return
         if not attribute.type:  # the first IR versions had no such field
             given = [_FIELDS[field.name] for field, _ in attribute.ListFields() if field.name in _FIELDS]
@@ -283,7 +301,7 @@ def _shown(operator: Operator) -> str:
     return schemas.operator_text(*operator[:2])
 
 
-def _check_opsets(imports: Any, owner: str) -> None:
+def _opsets(imports: Any, owner: str) -> dict[str, int]:
     for entry in imports:
         _check_names([entry.domain])
         entry.domain = _operator(entry.domain, "", "")[0]
@@ -296,6 +314,7 @@ def _check_opsets(imports: Any, owner: str) -> None:
             raise RewriterError(
                 f"{owner} imports opset {entry.version} of {entry.domain or 'ai.onnx'}, which cannot be"
             )
+    return {entry.domain: entry.version for entry in imports}
 
 
 def _import_domains(model: onnx.ModelProto, main: Census) -> None:
@@ -311,6 +330,13 @@ def _import_domains(model: onnx.ModelProto, main: Census) -> None:
     for domain in used:
         if domain and domain not in imported:
             model.opset_import.add(domain=domain, version=1)
+
+
+def _check_arguments(callers: list[Census], functions: dict[Operator, Census]) -> None:
+    for key, name, given in (argument for caller in callers for argument in caller.arguments):
+        if key in functions and (wanted := functions[key].parameters.get(name)) and given not in (0, wanted):
+            problem = outlines.wrong_type(name, wanted, given)
+            raise RewriterError(f"the model is not valid: the function {_shown(key)} {problem}")
 
 
 def _expansion(

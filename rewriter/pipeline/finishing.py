@@ -10,7 +10,7 @@ from rewriter.engine import functions, worklist
 from rewriter.engine.upgrade import upgrade
 from rewriter.graph import ordering, schemas
 from rewriter.graph.program import Program, all_nodes, subgraphs
-from rewriter.pipeline import interface, precision
+from rewriter.pipeline import interface, opsets, precision
 from rewriter.pipeline.job import Job
 
 _OLDEST_IR_VERSION = 8  # the one that came with opset 18
@@ -38,6 +38,7 @@ def finish(job: Job) -> ir.Model:
     if len(engine.trace) > fired or job.halves:
         ordering.settle(program, graph)
     _tidy(job)
+    report.warnings += opsets.web_warnings(program.model)
     own = set(job.inputs)
     report.added_inputs = [v.name or "" for v in graph.inputs if v not in own and not v.is_initializer()]
     report.notes += engine.op.notes

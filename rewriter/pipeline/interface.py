@@ -56,8 +56,9 @@ def _is_stale(program: Program, said: int | str | None, size: int | Size | None)
         return False
     if isinstance(said, int):
         return size.atom is None or size.atom.kind != "broadcast"
-    own = _input_name(program, size)
-    return own not in (None, said) and any(said in (facts.declared(v).shape or ()) for v in program.graph.inputs)
+    others = (other for value in program.graph.inputs for other in program.fact(value).shape or ())
+    names = (_input_name(program, other) for other in others if isinstance(other, Size))
+    return _input_name(program, size) not in (None, said) and said in names
 
 
 def _inherit_precision(job: Job, value: ir.Value, like: ir.Value | None) -> None:

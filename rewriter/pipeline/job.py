@@ -20,7 +20,7 @@ from rewriter.engine.state import Engine
 from rewriter.engine.upgrade import upgrade
 from rewriter.graph import facts, inference, loading, schemas
 from rewriter.graph.program import Program, all_nodes, subgraphs
-from rewriter.pipeline import names, opsets, precision, statistics, weights
+from rewriter.pipeline import names, opsets, precision, statistics, training_info, weights
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
 from rewriter.syntax.files import read_sources
@@ -93,11 +93,12 @@ def attempt(model: loading.ModelLike, options: Options, stages: Callable[[Job], 
 def _open(
     loaded: ir.Model, options: Options, library: Library | None = None, strict: bool = False, fix_defaults: bool = False
 ) -> Job:
-    learns = not options.no_grad or bool(options.mode or options.loss_fn)
+    learns = not options.no_grad or bool(options.mode or options.loss_fn or options.lora)
     library = library or Library(read_sources(options.rules), learns)
     graph, opset = loaded.graph, loaded.opset_imports[""]
     if loaded.ir_version < _OVERRIDABLE_FROM:
         graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+    training_info.merge(loaded, options)
     engine = new_engine(loaded, library, options, strict)
     job, program = Job(engine, options, list(graph.inputs), list(graph.outputs)), engine.program
     job.report.nodes_before = sum(1 for _ in all_nodes(graph))
@@ -166,15 +167,14 @@ def _find_named(job: Job) -> dict[str, list[ir.Value]]:
     running = [value for value, what in stored.others.items() if what == weights.STATISTIC]
     if options.mode == "train" or not options.no_grad:
         running = [weights.as_initializer(program, value) for value in running]
+    trained = job.named or [value for value in stored.weights if value not in job.frozen and not options.lora]
     if not options.no_grad and (options.wrt or options.loss or options.loss_fn or not job.requests):
-        trained = job.named or [value for value in stored.weights if value not in job.frozen]
         for value in filter(weights.is_stored_float, trained):
             weights.as_initializer(program, value)
         _note_merged(job, trained)
-    job.named, stored.weights = ([*map(program.current, values)] for values in (job.named, stored.weights))
+    job.named, stored.weights, trained = ([*map(program.current, v)] for v in (job.named, stored.weights, trained))
     stored.others = {program.current(value): what for value, what in stored.others.items()}
     job.loss = loss and program.current(loss)
-    trained = job.named or [value for value in stored.weights if value not in job.frozen]
     program.variable.update([*trained, *running])
     program.pinned.update([*trained, *map(program.current, predictions), *filter(None, [job.loss])])
     return wanted
@@ -184,7 +184,7 @@ def _freeze(job: Job, candidates: Collection[ir.Value]) -> None:
     for pattern in job.options.freeze:
         hits = names.matching(job.program, [pattern], "--freeze")
         job.frozen.update(hits)
-        if not any(value in candidates or value in job.stored.others for value in hits):
+        if not job.options.lora and not any(value in candidates or value in job.stored.others for value in hits):
             shown = listed([value.name or "" for value in hits], 2)
             job.report.warnings.append(
                 f"--freeze {pattern!r} changes nothing: it matches {shown}, but no tensor that would get a gradient"

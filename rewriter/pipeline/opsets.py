@@ -1,4 +1,4 @@
-"""Brings a model whose opset is too new for onnxruntime down to one that loads, where that changes nothing."""
+"""The opsets that runtimes load. A model's is lowered to one that onnxruntime loads, where that changes nothing."""
 
 from __future__ import annotations
 
@@ -11,6 +11,21 @@ from rewriter.graph.program import Program, all_nodes
 
 NEWEST_LOADABLE = 28
 """The newest opset of the oldest onnxruntime that is supported. onnx itself writes a newer one by default."""
+_NEWEST_ON_WEB, _NEWEST_IR_VERSION_ON_WEB = 26, 13  # onnxruntime-web 1.31
+
+
+def web_warnings(model: ir.Model) -> list[str]:
+    if (opset := model.opset_imports[""]) > _NEWEST_ON_WEB:
+        return [
+            f"opset {opset} is too new for onnxruntime-web, which loads up to {_NEWEST_ON_WEB}; "
+            "for the browser, export the model with an older opset"
+        ]
+    if model.ir_version > _NEWEST_IR_VERSION_ON_WEB:
+        return [
+            f"IR version {model.ir_version} is too new for onnxruntime-web, which loads up to "
+            f"{_NEWEST_IR_VERSION_ON_WEB}; for the browser, set model.ir_version = {_NEWEST_IR_VERSION_ON_WEB} first"
+        ]
+    return []
 
 
 def lower(program: Program) -> list[str]:
