@@ -90,6 +90,8 @@ class Survey:
                 _operator(function.domain, function.name, function.overload), attribute.name, attribute.type
             ] = None
         self._nodes(function.node, _distinct(function.input, f"input of {where}"), function.output, [], census)
+        if any(key[:2] == schemas.GRADIENT_OPERATOR for key in census.counts):
+            raise RewriterError(f"{where} has a Gradient node, which is not supported; move it to the main graph")
         return census
 
     def _graph(self, graph: onnx.GraphProto, outer: list[Scope], census: Census) -> None:

@@ -103,7 +103,7 @@ def test_paths_that_are_no_file(tmp_path):
     if hasattr(os, "mkfifo"):
         os.mkfifo(tmp_path / "pipe.onnx")
         refused(tmp_path / "pipe.onnx", "pipe")
-    with pytest.raises(rewriter.RewriterError, match="a model is a path.*not bytes"):
+    with pytest.raises(rewriter.RewriterError, match=r"a model is a path.*not bytes"):
         rewriter.apply(layer().SerializeToString())
 
 
@@ -171,7 +171,7 @@ def test_data_that_changes_after_loading(tmp_path):
     onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
     result = rewriter.apply(tmp_path / "m.onnx")
     written(tmp_path, bytes(20_000), "m.data")
-    with pytest.raises(rewriter.RewriterError, match="m.data has changed"):
+    with pytest.raises(rewriter.RewriterError, match=r"m\.data has changed"):
         result.save(tmp_path / "out.onnx")
     assert sorted(os.listdir(tmp_path)) == ["m.data", "m.onnx"]
 

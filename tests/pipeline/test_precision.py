@@ -70,7 +70,8 @@ def test_an_optimizer_keeps_float32_master_weights():
 
 def test_a_converted_model_with_float32_inputs_and_outputs():
     text = """g (float[N,3] x) => (float[N,4] y) {
-        narrow = Cast<to=10>(x) p = MatMul(narrow, w) size = Shape(p) ones = ConstantOfShape<value=float16[1] {15360}>(size)
+        narrow = Cast<to=10>(x) p = MatMul(narrow, w) size = Shape(p)
+        ones = ConstantOfShape<value=float16[1] {15360}>(size)
         s = Mul(p, ones) h = Sigmoid(s) y = Cast<to=1>(h) }"""
     result = rewriter.apply(model(text, w=40 * W), loss_fn="bce")
     x, labels = X.astype(np.float32), np.ones((5, 4), np.float32)

@@ -219,7 +219,8 @@ def test_stale_output_shapes(stale, mended):
 
 def test_stale_declarations_in_a_body():
     text = """g (float[N,3] x) => (float loss) { p = MatMul(x, w) s = Add(p, b)
-        h = If(yes) <then_branch = a () => (float[1,9] t) { t = Tanh(s) }, else_branch = c () => (float[2] e) { e = Neg(s) }>
+        h = If(yes) <then_branch = a () => (float[1,9] t) { t = Tanh(s) },
+                     else_branch = c () => (float[2] e) { e = Neg(s) }>
         q = Mul(h, h) loss = ReduceSum<keepdims=0>(q) }"""
     check(model(text, w=W, b=B, yes=True))
 
