@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -54,10 +55,12 @@ class Checker:
             if parameter.value is not None:
                 self.expression(parameter.value, scope)
             scope |= {parameter.name}
-        self.expression(definition.body, scope)
+        dataclasses.replace(self, in_example=True).expression(definition.body, scope)  # an example may call it
 
     def operator(self, operator: tree.Operator) -> None:
-        scope = frozenset(part.name for part in (*operator.inputs, *operator.attributes))
+        scope = frozenset([*(part.name for part in operator.inputs), *(part.name for part in operator.attributes)])
+        if len(scope - {"_"}) < sum(p.name != "_" for p in operator.inputs) + len(operator.attributes):
+            raise RuleError(operator.span, "two inputs or attributes of this operator have one name")
         for output in operator.outputs:
             if output.value is not None:
                 self.expression(output.value, scope)
@@ -138,6 +141,7 @@ class Checker:
                 hint = suggestion(name, [*sorted(scope), *builtins.CONSTANTS]) or (
                     f"in reach: {', '.join(sorted(scope))}" if scope else ""
                 )
+                hint += "; a pattern names a node's output like this: y: Tanh(@x)" * (name == "y" and "reach" in hint)
                 raise RuleError(expr.span, f"unknown name {name}", hint)
             case tree.Call() if expr.name not in scope:
                 self.call(expr)
@@ -188,6 +192,8 @@ class Checker:
             if any(p.kind is p.VAR_POSITIONAL for p in formal):
                 return
             parameters = [(p.name, p.default is p.empty) for p in formal]
+        elif call.name in samples.FUNCTIONS:
+            raise RuleError(call.span, f"{call.name} makes an input of an example, and can stand only there")
         else:
             operators = [name for domain, name in schemas.versions() if not domain]
             hint = suggestion(call.name, [*functions, *QUESTIONS, *self.definition_names(), *operators])

@@ -36,7 +36,7 @@ class Definition:
 
     @functools.cached_property
     def _code(self) -> tuple[Code, list[Code | None]]:
-        defaults = [p.value and compile_expression(p.value, self.resolve) for p in self.syntax.parameters]
+        defaults = [_maybe(compile_expression, p.value, self.resolve) for p in self.syntax.parameters]
         return compile_expression(self.syntax.body, self.resolve), defaults
 
     def __call__(self, op: Context, /, *given: Any, **named: Any) -> Any:
@@ -87,6 +87,10 @@ def compile_expression(expr: tree.Expr, resolve: Resolver, outputs: int = 1) -> 
     return code if isinstance(expr, tree.Literal | tree.Variable | tree.Block) else _located(expr.span, code)
 
 
+def _maybe(compiler: Callable[..., Code], expr: tree.Expr | None, *arguments: Any) -> Code | None:
+    return None if expr is None else compiler(expr, *arguments)
+
+
 def _located(span: Span, code: Code) -> Code:
     def run(op: Context, env: Bindings) -> Any:
         try:
@@ -127,7 +131,7 @@ def _compile(expr: tree.Expr, sub: Callable[..., Code], resolve: Resolver, outpu
             target, index = sub(expr.target), sub(expr.index)
             return lambda op, env: _index(target(op, env), index(op, env))
         case tree.Slice():
-            return _slice(sub(expr.target), [bound and sub(bound) for bound in (expr.start, expr.end)])
+            return _slice(sub(expr.target), [_maybe(sub, bound) for bound in (expr.start, expr.end)])
         case tree.Call(name=name, arguments=[argument]) if name in QUESTIONS and resolve(name) is None:
             return _question(name, sub(argument.value))
         case tree.Call():
@@ -136,11 +140,11 @@ def _compile(expr: tree.Expr, sub: Callable[..., Code], resolve: Resolver, outpu
             return _emit(expr.operator, _arguments(expr.arguments, sub), outputs)
         case tree.Comprehension():
             loops = [(loop.names, sub(loop.source)) for loop in expr.loops]
-            return _comprehension(sub(expr.item), loops, expr.guard and sub(expr.guard))
+            return _comprehension(sub(expr.item), loops, _maybe(sub, expr.guard))
         case tree.Function():
             return _function(expr.parameters, sub(expr.body))
         case tree.Match():
-            return _match(sub(expr.subject), [(a.pattern, a.guard and sub(a.guard), sub(a.body)) for a in expr.arms])
+            return _match(sub(expr.subject), [(a.pattern, _maybe(sub, a.guard), sub(a.body)) for a in expr.arms])
         case tree.Block():
             return _block(
                 [_statement(statement, sub) for statement in expr.statements], sub(expr.result, outputs=outputs)

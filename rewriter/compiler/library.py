@@ -81,7 +81,7 @@ def _constant(expr: tree.Expr) -> Any:
 
 
 class Library:
-    """Without `bundled`, only the user's forward rules apply; opset upgrades always do."""
+    """Without `bundled`, no bundled rule of `prepare` or `finish` applies."""
 
     def __init__(self, sources: Iterable[Source] = (), bundled: bool = True) -> None:
         self.bundled = bundled
@@ -100,25 +100,22 @@ class Library:
             self._check_priority(rule)
 
     def _add(self, item: tree.Item) -> None:
-        table: dict[Any, Any]
+        earlier: tree.Rule | tree.Definition | tree.Operator
         match item:
             case tree.Example():
                 return self.examples.append(item)
             case tree.Rule():
-                table, key, value = self.rules, item.name, compile_rule(item, False, self.resolve)
+                earlier = self.rules.setdefault(item.name, compile_rule(item, False, self.resolve)).syntax
             case tree.Definition():
-                table, key, value = self.definitions, item.name, Definition(item, self.resolve)  # type: ignore[assignment]
+                earlier = self.definitions.setdefault(item.name, Definition(item, self.resolve)).syntax
             case tree.Operator():
-                table, key, value = self.declarations.own, schemas.operator_id(item.name), item  # type: ignore[assignment]
+                key = schemas.operator_id(item.name)
                 if key[0] in ("", schemas.MARKER_DOMAIN) or key in schemas.versions():
-                    raise RuleError(
-                        item.span, "only an operator of another domain can be declared", "write domain::Name"
-                    )
-        if key in table:
-            raise RuleError(
-                item.span, f"{item.name} is defined twice", f"first at {getattr(table[key], 'syntax', table[key]).span}"
-            )
-        table[key] = value
+                    hint = "write domain::Name"
+                    raise RuleError(item.span, "only an operator of another domain can be declared", hint)
+                earlier = self.declarations.own.setdefault(key, item)
+        if earlier is not item:
+            raise RuleError(item.span, f"{item.name} is defined twice", f"first at {earlier.span}")
 
     def _check_priority(self, rule: Rule) -> None:
         for name in rule.syntax.over:
@@ -151,7 +148,7 @@ class Library:
         if (found := self._candidates.get((kind, operator))) is None:
             keys = (operator, ("", ANY_OPERATOR))
             found = [rule for rule in self.rules.values() if rule.kind == kind and not rule.operators.isdisjoint(keys)]
-            if self.bundled or kind == "upgrade":
+            if self.bundled or kind not in ("prepare", "finish"):
                 found += [
                     bundled_rule(name) for key in keys for name in bundle.index().by_operator.get((kind, key), ())
                 ]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from rewriter.diagnostics import RewriterError, RuleError, Source, Span
 
 LARGEST_FILE = 1 << 20
+_COMMENT_OR_CODE = re.compile(r'#.*|"(?:\\.|[^"\\\n])*"?|[^#"]+')
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -59,11 +61,15 @@ def decode(path: str, data: bytes) -> Source:
     except UnicodeDecodeError:
         text = data.decode(encoding, "replace")
         # A comment saved in a legacy code page is harmless; anywhere else the bytes would be misread.
-        offset = 0
-        for line in text.splitlines(keepends=True):
-            column = line.partition("#")[0].find("\ufffd")
-            if column >= 0:
-                span = Span(Source(path, text), offset + column, offset + column + 1)
+        source = _source(path, text)
+        for part in _COMMENT_OR_CODE.finditer(source.text):
+            if not part[0].startswith("#") and (column := part[0].find("\ufffd")) >= 0:
+                span = Span(source, part.start() + column, part.start() + column + 1)
                 raise RuleError(span, "this is not UTF-8 or UTF-16 text", "save the file as UTF-8") from None
-            offset += len(line)
-    return Source(path, text.replace("\r\n", "\n").replace("\r", "\n"))
+    return _source(path, text)
+
+
+def _source(path: str, text: str) -> Source:
+    """DOS tools end a file with Ctrl-Z."""
+    lines = text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\r\n", "\n").replace("\r\n", "\n")
+    return Source(path, lines.replace("\r", "\n"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from importlib import resources
 
 import lark
@@ -50,6 +51,7 @@ def _check_nesting(source: Source, parsed: lark.Tree) -> None:
         if depth > DEEPEST_NESTING:
             message = f"nested more than {DEEPEST_NESTING} levels deep"
             raise RuleError(Span(source, at, at + 1), message, "give its parts names with `let`")
+        depth += sum(getattr(child, "data", None) == "loop" for child in node.children)  # each lies inside the last
         pending.extend((child, depth + 1, at) for child in node.children if isinstance(child, lark.Tree))
 
 
@@ -62,6 +64,9 @@ def _explained(source: Source, error: lark.UnexpectedInput) -> RuleError:
             return RuleError(span, "this string has no closing quote")
         hints = {"^": "a power is written **", "&": "write `and`", "!": "write `not`"}
         hints |= dict.fromkeys("'\u2018\u2019\u201c\u201d", 'a string stands between plain double quotes: "text"')
+        hints |= dict.fromkeys("\u2212\u2013\u2014", "write a plain minus sign: -")
+        hints |= dict.fromkeys("\u00d7\u00b7", "a product is written *")
+        hints["."] = "a number has digits on both sides of its point; an operator with a domain is domain::Name"
         return RuleError(span, f"unexpected character {character!r}", hints.get(character, ""))
 
     token, accepted = error.token, set(error.accepts or error.expected)
@@ -70,7 +75,14 @@ def _explained(source: Source, error: lark.UnexpectedInput) -> RuleError:
         end = token.end_pos if token.type == "$END" else len(source.text[: token.start_pos].rstrip())
         return RuleError(Span(source, end or 0, (end or 0) + 1), "a ';' is missing here")
     found = "end of file" if token.type == "$END" else repr(str(token)[:40])
-    if {"NUMBER", "IF"} <= accepted or {"NUMBER", "STOP"} <= accepted:
+    before = re.search(r"(?<!\w)[a-z]\w*$", source.text[max(0, (token.start_pos or 0) - 80) : token.start_pos])
+    if token == "//" and "RULE" in accepted:
+        hint = "a comment starts with #"
+    elif token.type == "OP" and accepted == {"NAME"}:
+        hint = "a name starts with a small letter; a capital makes it an operator"
+    elif token == "(" and before and "COLON" in accepted:
+        hint = f"an operator starts with a capital letter, or has its domain in front: domain::{before[0]}"
+    elif {"NUMBER", "IF"} <= accepted or {"NUMBER", "STOP"} <= accepted:
         hint = "expected an expression"
     elif {"NUMBER", "AT"} <= accepted:
         hint = "expected a pattern"

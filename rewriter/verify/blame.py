@@ -11,7 +11,7 @@ from rewriter.compiler.rules import GRADIENT, ROLE, Rule
 from rewriter.diagnostics import Fault, RewriterError
 from rewriter.verify import meaning, protos
 from rewriter.verify.cases import Forward, Setup
-from rewriter.verify.trial import Outcome, Trial, exemption
+from rewriter.verify.trial import Outcome, Trial, exemption, guessed
 
 _MOST_ATTEMPTS = 60
 
@@ -26,13 +26,12 @@ def shrink(outcome: Outcome, setup: Setup, without: Sequence[str] = ()) -> Outco
             if (attempts := attempts + 1) > _MOST_ATTEMPTS:
                 break
             try:
-                trial = Trial(forward, setup)
+                trial = guessed(forward, setup)
                 smaller = trial.run(outcome.variant, without) if trial.is_finite else None
             except RewriterError:
                 continue
-            if smaller and smaller.failure and outcome.failure and smaller.failure.kind == outcome.failure.kind:
-                if smaller.is_blocked == outcome.is_blocked:
-                    return smaller
+            if smaller and _symptom(smaller) == _symptom(outcome):
+                return smaller
         return None
 
     if outcome.forward.refused is not None or (outcome.failure and outcome.failure.kind == "endless"):
@@ -45,6 +44,10 @@ def shrink(outcome: Outcome, setup: Setup, without: Sequence[str] = ()) -> Outco
         outcome = smaller
     attempts = 0
     return failing(iter([dataclasses.replace(outcome.forward, unit_seeds=True)])) or outcome
+
+
+def _symptom(outcome: Outcome) -> tuple[str | None, bool]:
+    return outcome.failure.kind if outcome.failure else None, outcome.is_blocked
 
 
 def _single_outputs(forward: Forward) -> Iterator[Forward]:
@@ -82,6 +85,8 @@ def suspects(outcome: Outcome, setup: Setup, without: Sequence[str], trusted: Co
     """The rules that may be at fault in a shrunk failure. `trusted` ones passed elsewhere."""
     failure, error = outcome.failure, outcome.rewritten.error
     assert failure is not None
+    if outcome.forward.refused is not None:
+        return []
     if error is not None:
         return _named_by(error, outcome)
     uses = [use for use in outcome.uses if use.rule.kind != ROLE and use.rule.cut != "stop"]

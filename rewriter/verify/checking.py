@@ -66,6 +66,11 @@ def _each_bundled(sources: Sequence[Source]) -> list[Findings]:
 
 def check_bundled(path: str) -> Findings:
     """`path` is as the index has it, such as "rules/gradient/shapes.rules"."""
+    return bundled_prover(path).findings
+
+
+def bundled_prover(path: str) -> Prover:
+    """The prover of one bundled file, with its work done."""
     index, findings = bundle.index(), Findings()
     checker = Checker(bundled_definition, lambda: index.definitions, Declarations())
     try:
@@ -79,10 +84,12 @@ def check_bundled(path: str) -> Findings:
             check_item(checker, bundled_rule(item.name) if isinstance(item, tree.Rule) else item)
             findings.warnings += lint.unused_variables(item)
     except RuleError as error:
-        return Findings(errors=[str(error)])
+        return Prover([], Setup(Library()), Findings(errors=[str(error)]))
     rules = [bundled_rule(item.name) for item in items if isinstance(item, tree.Rule)]
     examples = [Case(item, bundled_definition) for item in items if isinstance(item, tree.Example)]
-    return Prover(rules, Setup(Library()), findings).prove(examples)
+    prover = Prover(rules, Setup(Library()), findings)
+    prover.prove(examples)
+    return prover
 
 
 def check_sources(sources: Sequence[Source], models: Paths = (), custom_ops: Paths = ()) -> Findings:
@@ -102,13 +109,13 @@ def _postpone_decompositions(library: Library, findings: Findings) -> None:
     """A custom operator that is always decomposed needs no gradient rule. One that has both gets both proved."""
     gradients = [rule for rule in library.rules.values() if rule.kind == GRADIENT]
     for rule in list(library.rules.values()):
-        if rule.kind == "prepare" and _decomposes_custom_operator(rule):
-            if hidden := [other.name for other in gradients if other.operators & rule.operators]:
-                library.rules[rule.name] = dataclasses.replace(rule, kind="gradient")
-                findings.warnings.append(
-                    f"{rule.syntax.span}: {rule.name} replaces the node before {', '.join(hidden)} can fire; to keep "
-                    f"the node and use that gradient, put `phase gradient;` above {rule.name}"
-                )
+        hidden = [other.name for other in gradients if other.operators & rule.operators]
+        if hidden and rule.kind == "prepare" and _decomposes_custom_operator(rule):
+            library.rules[rule.name] = dataclasses.replace(rule, kind="gradient")
+            findings.warnings.append(
+                f"{rule.syntax.span}: {rule.name} replaces the node before {', '.join(hidden)} can fire; to keep "
+                f"the node and use that gradient, put `phase gradient;` above {rule.name}"
+            )
 
 
 def _decomposes_custom_operator(rule: Rule) -> bool:
@@ -117,7 +124,8 @@ def _decomposes_custom_operator(rule: Rule) -> bool:
 
 
 def _from_models(paths: Paths) -> tuple[tuple[onnx.FunctionProto, ...], tuple[onnx.NodeProto, ...]]:
-    functions, nodes = {}, []
+    functions: dict[ir.OperatorIdentifier, onnx.FunctionProto] = {}
+    nodes: list[onnx.NodeProto] = []
     for model in map(loading.load, paths):
         functions |= {key: ir.serde.serialize_function(function) for key, function in model.functions.items()}
         custom = (node for node in ir.traversal.RecursiveGraphIterator(model.graph) if node.domain)

@@ -17,7 +17,7 @@ _UNEVEN = np.sqrt([1, 3, 7, 13, 29, 53])
 
 
 class Disagreement(NamedTuple):
-    index: tuple[int, ...]
+    place: tuple[int, ...]
     found: float
     expected: float
 
@@ -88,19 +88,23 @@ class Differences:
         point, gradient = self._feed[name], np.asarray(gradient, np.float64)
         noisy = self.noise(name) > 0
         step, tolerance = (4e-3, 2e-3) if noisy else (1e-6, 1e-5)
-        if point.size > _FEW and not noisy and np.isfinite(gradient).all() and self._along_directions(name, gradient):
+        if (
+            point.size > _FEW
+            and self._size
+            and not noisy
+            and np.isfinite(gradient).all()
+            and self._along_directions(name, gradient)
+        ):
             return True
         indices = [index for index in np.ndindex(point.shape) if np.isfinite(point[index])]
         if len(indices) > _MOST:
             indices = [indices[i] for i in np.random.default_rng(0).permutation(len(indices))[:_MOST]]
         measured = {}
         for index in indices:
-            unit = np.zeros(point.shape)
-            unit[index] = 1
-            slopes = self._measure(name, index, unit, step * max(1, abs(point[index]) / 10))
+            slopes = self._along_axis(name, index, step * max(1, abs(point[index]) / 10))
             if np.isfinite(slopes.central):
                 measured[index] = slopes
-        if not measured:
+        if not measured or not any(kept.any() for kept, _, _ in self._parts):
             return point.size == 0
         scale = float(np.median([min(abs(s.left), abs(s.right)) for s in measured.values()])) + 0.01
         worst, most, sharp = None, 0.0, False
@@ -109,9 +113,18 @@ class Differences:
             allowed = tolerance * (min(abs(low), abs(high)) + scale) + 2 * slopes.noise
             excess = max(low - found, found - high) - allowed if np.isfinite(found) else np.inf
             sharp |= 2 * slopes.noise < 0.05 * (abs(slopes.central) + scale)
-            if excess > most:
+            if excess > most and not self._agrees_closer(name, index, found):
                 worst, most = Disagreement(index, found, slopes.central), excess
         return worst or sharp
+
+    def _along_axis(self, name: str, index: tuple[int, ...], step: float) -> Slopes:
+        unit = np.zeros(self._feed[name].shape)
+        unit[index] = 1
+        return self._measure(name, index, unit, step)
+
+    def _agrees_closer(self, name: str, index: tuple[int, ...], found: float) -> bool:
+        """A function that bends fast needs a smaller step. Noise will not hit five digits by chance."""
+        return found != 0 and abs(self._along_axis(name, index, 1e-7).central / found - 1) < 1e-5
 
     def _along_directions(self, name: str, gradient: np.ndarray) -> bool:
         """In float64 a random direction shows a fault in any element, for the price of one."""

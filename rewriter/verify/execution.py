@@ -43,7 +43,7 @@ class Endless(CannotRun):
 class Erf(OpRun):
     """The one in `onnx.reference` rounds to float32."""
 
-    def _run(self, x: np.ndarray) -> tuple[np.ndarray]:  # type: ignore[override]
+    def _run(self, x: np.ndarray) -> tuple[np.ndarray]:
         return (np.asarray(np.vectorize(math.erf, otypes=[np.float64])(x), x.dtype),)
 
 

@@ -27,14 +27,14 @@ from rewriter.syntax.parser import parse
 from rewriter.verify import cases
 from rewriter.verify.cases import Case, Setup
 from rewriter.verify.meaning import Meaningless
-from rewriter.verify.trial import Trial, always_fails
+from rewriter.verify.trial import Trial, always_fails, guessed
 
 PATH = "a generated example"
 
 Plan = Sequence[list[int]]
 """The shapes of the float inputs, in order; the last repeats."""
 
-_ALIKE: list[Plan] = [[[]], [[1, 3]], [[2, 3, 4]], [[3, 3]], [[2, 2, 3, 4]]]
+_ALIKE: list[Plan] = [[[]], [[1, 3]], [[2, 3, 4]], [[5]], [[3, 3]], [[2, 2, 3, 4]]]
 _UNLIKE: list[Plan] = [
     *([[2, 3], []], [[], [2, 3]], [[2, 1], [1, 3]], [[3], [2, 3]], [[2, 3], [3]]),  # broadcasting
     *([[2, 3], [3, 4], [4]], [[2, 2, 3], [3, 4]], [[3], [3]], [[2, 1, 2, 3], [2, 3, 4]], [[3], [2, 3, 4]]),  # products
@@ -105,7 +105,7 @@ def _admit(text: str, rule: Rule, setup: Setup, found: Search) -> tuple[Case, Tr
         if not _is_marker(rule) and (mismatch := _mismatch(rule, built)) is not None:
             found.reason = f"no generated input matches: {mismatch.reason}"
             return None
-        trial = Trial(built.forward, setup)
+        trial = guessed(built.forward, setup)
         if built.forward.refused is not None:
             return case, trial
     except Meaningless as error:

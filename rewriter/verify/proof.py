@@ -110,6 +110,9 @@ class Prover:
             self.reasons |= {rule: str(outcome.rewritten.error) for rule in outcome.rewritten.refusing}
             outcome = trial.run("static", without := sorted(outcome.rewritten.blocked))
         yield outcome, without
+        while (wrong := _wrong_input(outcome)) and len(without) + 1 < len(trial.forward.variables):
+            # The rules for the other inputs deserve a verdict of their own.
+            yield (outcome := trial.run("static", without := [*without, wrong])), without
         if outcome.failure or trial.forward.refused is not None:
             return
         if not trial.forward.options and any(self._needs_forward_only(rule, case) for rule in self.rules):
@@ -131,9 +134,9 @@ class Prover:
                 wide = Trial(forward.ending_at(trial.forward.outputs), self.setup)
             except RewriterError:  # not every operator takes float64
                 return
-            if wide.stock is not None or (case.written and not any(domain for domain, _ in case.operators)):
-                if not (outcome := wide.run("static", without)).is_blocked:
-                    yield outcome, without
+            is_valid = wide.stock is not None or (case.written and not any(domain for domain, _ in case.operators))
+            if is_valid and not (outcome := wide.run("static", without)).is_blocked:
+                yield outcome, without
 
     def _warn_of_static_sizes(self, outcome: Outcome) -> None:
         for rule in outcome.rewritten.refusing[:1]:
@@ -147,7 +150,9 @@ class Prover:
         return fits and (rule.kind == "finish" or (rule.kind == "gradient" and not rule.bundled))
 
     def _record(self, case: Case, outcome: Outcome, without: Sequence[str]) -> None:
-        acting = {*(use.rule for use in outcome.uses), *outcome.rewritten.refusing}
+        wrong = _wrong_input(outcome)
+        acting = {use.rule for use in outcome.uses if not wrong or use.sources is None or wrong in use.sources}
+        acting.update(outcome.rewritten.refusing)
         for rule, reason in outcome.credits.items():
             self.witnesses.setdefault(rule, []).append(case)
             if self.credits.get(rule) != PROVED:
@@ -179,7 +184,7 @@ class Prover:
                     extra.append(_INEXACT_HINT.format(rule.name))
                 verdict = _verdict(rule, FAILED, outcome.failure.headline)
                 failed.setdefault(rule, dataclasses.replace(verdict, details=(*lines, *extra)))
-        self.findings.verdicts += [failed.pop(rule, None) or self._passed(rule) for rule in self.rules]
+        self.findings.verdicts += [failed.pop(rule) if rule in failed else self._passed(rule) for rule in self.rules]
         self.findings.verdicts += failed.values()
         return self.findings
 
@@ -210,6 +215,11 @@ def _part_for(rule: Rule, case: Case, setup: Setup) -> Trial | None:
 
 def _verdict(rule: Rule, status: str, reason: str) -> Verdict:
     return Verdict(rule.name, str(rule.syntax.span), status, reason)
+
+
+def _wrong_input(outcome: Outcome) -> str | None:
+    is_plain = set(outcome.forward.options) <= {"mode"}
+    return outcome.failure.tensor if is_plain and outcome.failure and outcome.failure.kind == "gradient" else None
 
 
 def _is_refusal(outcome: Outcome) -> bool:

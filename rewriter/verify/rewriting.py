@@ -23,7 +23,7 @@ from rewriter.graph import loading, ordering, saving
 from rewriter.graph.program import all_nodes
 from rewriter.pipeline import interface
 from rewriter.pipeline.finishing import finish
-from rewriter.pipeline.job import Job, open_job, prepare
+from rewriter.pipeline.job import Job, open_job
 from rewriter.pipeline.options import Options
 from rewriter.verify.cases import Forward, check_sizes
 
@@ -104,7 +104,7 @@ def rewrite(
 def _differentiate(job: Job, decompose: bool) -> None:
     """Each float output gets an incoming gradient. `apply` would take one with a single element for the loss."""
     engine, program = job.engine, job.program
-    prepare(job)
+    api.forward_stages(job)
     if decompose:
         loading.sort(program.graph)
         worklist.run(engine, "gradient", worklist.inner_first(program.graph), bundled=False)

@@ -17,7 +17,7 @@ from rewriter.compiler.rules import GRADIENT, ROLE, Rule
 from rewriter.diagnostics import RuleError
 from rewriter.graph import schemas
 from rewriter.syntax import tree
-from rewriter.verify import meaning, protos
+from rewriter.verify import meaning, protos, sentinel
 from rewriter.verify.cases import Forward, Setup
 from rewriter.verify.differences import Differences, Disagreement
 from rewriter.verify.execution import Arrays, CannotRun, Endless, converted, first_difference, is_float, run_stock
@@ -161,7 +161,7 @@ class Trial:
         compared = self._compare_gradients(outcome, found, values, feed, departs)
         if isinstance(compared, Failure):
             return compared
-        if failure := self._on_stock(found.model, feed, values):
+        if failure := self._on_stock(found, feed, values):
             return failure
         defining = self.truth.defining | found.defining
         outcome.credits = dict.fromkeys(defining, _DEFINES)
@@ -169,9 +169,10 @@ class Trial:
         for rule, sources, *_ in outcome.uses:
             if reason := exemption(rule):
                 outcome.credits[rule] = reason
-            elif rule not in defining and (sources & compared if sources is not None else not departs):
-                if rule.kind != "finish" or whole:
-                    outcome.credits[rule] = PROVED
+            elif rule not in defining and (
+                sources & compared if sources is not None else whole if rule.kind == "finish" else not departs
+            ):
+                outcome.credits[rule] = PROVED
         return None
 
     def _is_excused(self, result: onnx.ModelProto) -> bool:
@@ -212,7 +213,7 @@ class Trial:
                 shapes = f"it has shape {list(found.shape)} after rewriting, and {list(expected.shape)} before"
                 return Failure("value", "the value changes", (shapes,), name)
             if (index := first_difference(found, expected, _SAME_VALUE)) is not None:
-                both = f"{_at('the result', index)} is {found[index]:.8g} after rewriting, and {expected[index]:.8g} before"
+                both = f"{_at(name, index)} is {found[index]:.8g} after rewriting, and {expected[index]:.8g} before"
                 return Failure("value", "the value changes", (both,), name)
         return None
 
@@ -240,7 +241,7 @@ class Trial:
             if isinstance(verdict, Disagreement):
                 seeds = [f"g = {protos.numbers(feed[seed])}" for seed in result.seeds.values() if seed]
                 both = f"the rule gives {verdict.found:.8g}, central differences give {verdict.expected:.8g}"
-                lines = (*seeds[:3], f"for {_at(name, verdict.index)} {both}")
+                lines = (*seeds[:3], f"for {_at(name, verdict.place)} {both}")
                 return Failure("gradient", "the gradient is wrong", lines, name)
             if verdict:
                 compared.add(name)
@@ -263,26 +264,46 @@ class Trial:
             self._differences[found.function] = Differences(function, feed, seeds)
         return self._differences[found.function]
 
-    def _on_stock(self, model: onnx.ModelProto, feed: Arrays, wide: Arrays) -> Failure | None:
+    def _on_stock(self, result: meaning.Meaning, feed: Arrays, wide: Arrays) -> Failure | None:
         """Where stock onnxruntime runs the float32 example, it must run the result, to the same numbers."""
         if self.stock is None or any(array.dtype == np.float64 for array in self.forward.feed.values()):
             return None
         try:
-            values = run_stock(model, feed, self.setup.kernels)
+            values = run_stock(result.model, feed, self.setup.kernels)
         except CannotRun as error:
             return Failure("running", "stock onnxruntime runs the example, but not the result", (str(error),))
         pairs = zip(self.stock, self.truth.values)
         rounded = any(a.shape != b.shape or first_difference(a, b, _SAME_IN_FLOAT32 / 20) for a, b in pairs)
-        for name, found in {} if rounded or protos.is_random(model.graph.node) else values.items():
+        for name, found in {} if rounded or protos.is_random(result.model.graph.node) else values.items():
             expected = converted(converted(wide[name], np.float64, np.float32), np.float32, np.float64)
             tolerance = _SAME_IN_FLOAT32 * (10 if found.dtype == np.float16 else 1)
             if found.shape != expected.shape:
                 shapes = f"{name} has shape {list(found.shape)} there, and {list(expected.shape)} in float64"
                 return Failure("running", "stock onnxruntime gives another result", (shapes,))
-            if (index := first_difference(found, expected, tolerance)) is not None:
+            index = first_difference(found, expected, tolerance)
+            if index is not None and not _is_sensitive(result, feed, list(wide).index(name), tolerance):
                 both = f"{_at(name, index)} is {found[index]:.8g} there, and {expected[index]:.8g} in float64"
                 return Failure("running", "stock onnxruntime gives another result in float32", (both,))
         return None
+
+
+def _is_sensitive(result: meaning.Meaning, feed: Arrays, output: int, tolerance: float) -> bool:
+    """Whether rounding the inputs in their last float32 places is enough to move an output that far."""
+    rng = np.random.default_rng(0)
+    floats = {name: np.asarray(array, np.float64) for name, array in feed.items() if is_float(array)}
+    nudged = {name: array * (1 + rng.uniform(-1e-6, 1e-6, array.shape)) for name, array in floats.items()}
+    try:
+        moved, wanted = result.function(feed | nudged)[output], result.values[output]
+    except CannotRun:
+        return False
+    return moved.shape != wanted.shape or first_difference(moved, wanted, tolerance / 4) is not None
+
+
+def guessed(forward: Forward, setup: Setup) -> Trial:
+    """A trial of inputs that nobody vouches for. Raises `CannotRun`."""
+    if not sentinel.survives(forward.model().SerializeToString(), forward.feed, setup.kernels):
+        raise CannotRun("onnxruntime crashes on it")
+    return Trial(forward, setup)
 
 
 def _objection(model: onnx.ModelProto) -> str:

@@ -1,0 +1,81 @@
+"""Where `rewriter check` finds the meaning of an operator of another domain."""
+
+import onnx
+import pytest
+from support import command, model, rules_file
+
+RIGHT = "rule cube: Grad(com.acme::Cube(@x), g) => 3 * g * x * x;\n"
+WRONG = RIGHT.replace("3", "2")
+PARTS = "rule parts: com.acme::Cube(x) => x * x * x;\n"
+
+
+def check(folder, text, *flags):
+    outcome = command("check", rules_file(folder, text), *flags)
+    rows = (line.split() for line in outcome.out.splitlines())
+    found = {row[1].rstrip(":"): row[0].lower() for row in rows if row[0] in ("proved", "ran", "UNPROVED", "FAILED")}
+    assert outcome.status == int(not found or bool({"unproved", "failed"} & set(found.values())))
+    return found, outcome.out + outcome.err
+
+
+@pytest.fixture
+def with_function(tmp_path):
+    text = """
+        g (float[N] x) => (float[N] y) { y = com.acme.Scale <k = 2.5> (x) }
+        <domain: "com.acme", opset_import: ["" : 18]>
+        Cube (x) => (y) { s = Mul (x, x)  y = Mul (s, x) }
+        <domain: "com.acme", opset_import: ["" : 18]>
+        Scale <k> (x) => (y) { c = Constant <value_float: float = @k> ()  y = Mul (x, c) }
+    """
+    onnx.save(model(text, domains=["com.acme"]), path := tmp_path / "model.onnx")
+    return path
+
+
+def test_without_a_meaning_the_rule_is_unproved(tmp_path):
+    found, text = check(tmp_path, RIGHT)
+    assert found == {"cube": "unproved"}
+    assert "--model" in text and "--custom-ops" in text
+
+
+@pytest.mark.parametrize("phase", ["phase gradient;\n", ""])
+def test_a_decomposition_is_the_meaning(tmp_path, phase):
+    found, text = check(tmp_path, RIGHT + phase + PARTS)
+    assert found == {"cube": "proved", "parts": "ran"}
+    assert ("replaces the node before cube can fire" in text) == (not phase)
+    assert check(tmp_path, WRONG + phase + PARTS)[0] == {"cube": "failed", "parts": "ran"}
+
+
+def test_a_local_function_is_the_meaning(tmp_path, with_function):
+    flags = "--model", with_function
+    assert check(tmp_path, RIGHT + "phase gradient;" + PARTS, *flags)[0] == {"cube": "proved", "parts": "proved"}
+    assert check(tmp_path, WRONG, *flags)[0] == {"cube": "failed"}
+    wrong_parts = RIGHT + "phase gradient;" + PARTS.replace("x * x * x", "x * x")
+    assert check(tmp_path, wrong_parts, *flags)[0] == {"cube": "proved", "parts": "failed"}
+
+
+def test_attributes_reach_a_local_function(tmp_path, with_function):
+    rule = "rule scale: Grad(com.acme::Scale(@_, k=k), g) => g * {};"
+    assert check(tmp_path, rule.format("k"), "--model", with_function)[0] == {"scale": "proved"}
+    assert check(tmp_path, rule.format("k * k"), "--model", with_function)[0] == {"scale": "failed"}
+
+
+def test_onnxruntime_gives_the_meaning_of_its_own_operators(tmp_path):
+    rule = "rule r: Grad(com.microsoft::QuickGelu(@x, alpha=a), g) => {{ let s = Sigmoid(a * x); g * s * ({}) }};"
+    assert check(tmp_path, rule.format("1 + a * x * (1 - s)"))[0] == {"r": "proved"}
+    assert check(tmp_path, rule.format("1 + x * (1 - s)"))[0] == {"r": "failed"}
+
+
+def test_a_custom_op_library_is_the_meaning(tmp_path):
+    extensions = pytest.importorskip("onnxruntime_extensions", reason="it is the real custom-op library of this test")
+    flags = "--custom-ops", extensions.get_library_path()
+    text = """
+        op ai.onnx.contrib::NegPos(x) -> (negative: x, positive: x);
+        rule halves: Grad(ai.onnx.contrib::NegPos(@x), below, above) => Where(x > 0, {});
+    """
+    assert check(tmp_path, text.format("above, below"))[0] == {"halves": "unproved"}
+    assert check(tmp_path, text.format("above, below"), *flags)[0] == {"halves": "proved"}
+    assert check(tmp_path, text.format("below, above"), *flags)[0] == {"halves": "failed"}
+
+
+def test_a_file_that_is_no_library_is_refused(tmp_path):
+    assert "is not a custom-op library" in check(tmp_path, RIGHT, "--custom-ops", tmp_path / "mine.rules")[1]
+    assert "no such file" in check(tmp_path, RIGHT, "--custom-ops", tmp_path / "absent.so")[1]
