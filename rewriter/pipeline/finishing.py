@@ -6,6 +6,7 @@ import collections
 
 import onnx_ir as ir
 
+from rewriter.diagnostics import RewriterError, listed
 from rewriter.engine import functions, worklist
 from rewriter.engine.upgrade import upgrade
 from rewriter.graph import ordering, schemas
@@ -38,6 +39,7 @@ def finish(job: Job) -> ir.Model:
     if len(engine.trace) > fired or job.halves:
         ordering.settle(program, graph)
     _tidy(job)
+    _check_ranks(job)
     report.warnings += opsets.web_warnings(program.model)
     own = set(job.inputs)
     report.added_inputs = [v.name or "" for v in graph.inputs if v not in own and not v.is_initializer()]
@@ -45,6 +47,18 @@ def finish(job: Job) -> ir.Model:
     report.rules = dict(collections.Counter(firing.rule.name for firing in engine.trace if firing.rule))
     report.opset, report.nodes_after = program.opset, sum(1 for _ in all_nodes(graph))
     return program.model
+
+
+def _check_ranks(job: Job) -> None:
+    graph = job.program.graph
+    added = [*graph.inputs[len(job.inputs) :], *graph.outputs[len(job.outputs) :]]
+    if unknown := [v.name or "" for v in added if v.shape is None and isinstance(v.type, ir.TensorType)]:
+        problem = (
+            f"the rank of {listed(unknown)} is not known, and onnx.checker asks for it; declare the model's shapes"
+        )
+        if job.may_retry:
+            raise RewriterError(problem)
+        job.report.warnings.append(problem)
 
 
 def _narrow(job: Job) -> None:

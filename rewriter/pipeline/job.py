@@ -19,7 +19,7 @@ from rewriter.engine.foreign import foreign_inference
 from rewriter.engine.state import Engine
 from rewriter.engine.upgrade import upgrade
 from rewriter.graph import facts, inference, loading, schemas
-from rewriter.graph.program import Program, all_nodes, subgraphs
+from rewriter.graph.program import Program, all_nodes, describe, subgraphs
 from rewriter.pipeline import names, opsets, precision, statistics, training_info, weights
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
@@ -49,6 +49,8 @@ class Job:
     loss: ir.Value | None = None
     gradients: dict[ir.Value, ir.Value] = field(default_factory=dict)
     halves: precision.Halves = field(default_factory=dict)
+    may_retry: bool = False
+    """Whether a failure leads to a second attempt, with more of the model fixed."""
 
     @property
     def program(self) -> Program:
@@ -83,7 +85,9 @@ def attempt(model: loading.ModelLike, options: Options, stages: Callable[[Job], 
     loaded = loading.load(model)
     may_fix = loaded.ir_version >= _OVERRIDABLE_FROM and any(map(_is_small_default, loaded.graph.inputs))
     try:
-        return stages(_open(loaded, options))
+        job = _open(loaded, options)
+        job.may_retry = may_fix
+        return stages(job)
     except RewriterError:
         if not may_fix:
             raise
@@ -107,7 +111,7 @@ def _open(
     _lift_initializers(graph)
     if functions.inline(engine, worklist.inner_first(graph), everything=False):
         loading.sort(graph)
-    job.requests = gradient_operator.find_requests(program)
+    job.requests = _find_requests(program)
     if learns and not job.requests and (made := statistics.separate(engine)):
         job.report.notes.append(
             f"the exporter merged running statistics with equal tensors; split off {listed(made, 2)}"
@@ -145,6 +149,18 @@ def _lift_initializers(graph: ir.Graph) -> None:
         for name, value in list(body.initializers.items()):
             if not (value.is_graph_input() or value.is_graph_output()):
                 graph.register_initializer(body.initializers.pop(name))
+
+
+def _find_requests(program: Program) -> dict[ir.Node, gradient_operator.Request]:
+    requests = gradient_operator.find_requests(program)
+    for node, request in requests.items():
+        for value in (*request.xs, *request.zs, request.y):
+            if value.graph is not program.graph and value.graph is not node.graph:
+                raise RewriterError(
+                    f"the Gradient node {describe(node)!r} names {value.name!r}, which another subgraph defines; "
+                    "give the tensors of each subgraph names of their own"
+                )
+    return requests
 
 
 def _find_named(job: Job) -> dict[str, list[ir.Value]]:
@@ -207,6 +223,8 @@ def _is_small_default(value: ir.Value) -> bool:
 def _fix_defaults(job: Job) -> None:
     program, kept = job.program, {*job.program.variable, *job.stored.weights}
     fixed = dict.fromkeys(value for value in job.inputs if _is_small_default(value) and value not in kept)
+    if not fixed:
+        return
     job.inputs = [value for value in job.inputs if value not in fixed]
     program.graph.inputs[:] = job.inputs
     shown = listed([value.name or "" for value in fixed], 3)

@@ -82,6 +82,14 @@ def test_a_node_inside_a_body():
     np.testing.assert_allclose(run(rewriter.apply(model(text, domains=[DOMAIN])), a=A, k=True)["d"], 2 * A)
 
 
+def test_a_name_that_two_bodies_share_is_refused():
+    text = f"""g (float[2] a, bool k) => (float[2] d) {{ d = If(k) <
+        then_branch = t () => (float[2] u) {{ u = Neg(a) }},
+        else_branch = f () => (float[2] r) {{ u = Mul(a, a) r = {DOMAIN}.Gradient<xs=["a"], y="u">(a) }}> }}"""
+    with pytest.raises(rewriter.RewriterError, match="another subgraph"):
+        rewriter.apply(model(text, domains=[DOMAIN]))
+
+
 def test_a_node_inside_a_function_is_refused():
     text = f"""g (float[2] a) => (float[2] d) {{ d = mine.Slope(a) }}
         <domain: "mine", opset_import: ["" : 18, "{DOMAIN}" : 1]>

@@ -149,6 +149,18 @@ def test_an_overridable_setting_is_fixed_only_if_a_rule_needs_its_value(tmp_path
     assert result.report.warnings == ["the gradient needs fixed values, so these initializers are no longer inputs: k"]
 
 
+def test_a_rank_that_depends_on_an_overridable_setting():
+    text = "g (float[N,3] x) => (float loss) { p = MatMul(x, w) s = Squeeze(p, axes) loss = ReduceSum<keepdims=0>(s) }"
+    result = rewriter.apply(list_initializers(model(text, w=W[:, :1], axes=[1])), wrt="s")
+    np.testing.assert_array_equal(run(result, x=X)["s_grad"], np.ones(5))
+
+
+def test_an_input_of_unknown_rank_gets_a_warning():
+    result = rewriter.apply(model("g (float[] x) => (float loss) { q = Mul(x, x) loss = ReduceSum<keepdims=0>(q) }"))
+    assert "the rank of x_grad is not known" in result.report.warnings[0]
+    np.testing.assert_allclose(run(result.to_proto(), x=X)["x_grad"], 2 * X)
+
+
 @pytest.mark.parametrize("moved", [{"w", "b"}, {"w"}])
 def test_weights_in_constant_nodes(moved):
     proto = model(f"g (float[N,3] x) => (float loss) {{ {BODY} }}")
