@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from rewriter.compiler.rules import GRADIENT, Rule
 from rewriter.engine import selection
-from rewriter.engine.state import Cut, Engine
+from rewriter.engine.state import CAPTURED, Cut, Engine
 from rewriter.graph import ordering
 
 
@@ -19,12 +19,17 @@ class Activity:
     edges: dict[ir.Node, list[int]] = field(default_factory=dict)
     """The inputs of each node that need a gradient. A node whose bodies read a varied tensor may have none."""
     cut: dict[ir.Node, list[int]] = field(default_factory=dict)
+    codes: set[ir.Value] = field(default_factory=set)
+    """The integer tensors that hold varied ones in quantised form."""
+    lost: dict[ir.Node, int] = field(default_factory=dict)
+    """Where such a tensor turns into floats again, and no rule carries the gradient back."""
 
 
 def analyse(engine: Engine, nodes: Sequence[ir.Node], wrt: Iterable[ir.Value]) -> Activity:
     program, activity = engine.program, Activity(set(wrt))
     varied = activity.varied
     for node in nodes:
+        _follow_codes(engine, node, activity)
         if not any(program.fact(value).is_float for value in node.outputs):
             continue
         rules, edges = selection.candidates(engine, GRADIENT, node), []
@@ -37,10 +42,34 @@ def analyse(engine: Engine, nodes: Sequence[ir.Node], wrt: Iterable[ir.Value]) -
             else:
                 activity.cut.setdefault(node, []).append(edge)
                 engine.cuts.append(Cut(rule, node, value))
-        if edges or not varied.isdisjoint(ordering.captured(node)):
+        if activity.codes:
+            handled = {*edges, *activity.cut.get(node, ())}
+            read = [*enumerate(node.inputs), *((CAPTURED, value) for value in ordering.captured(node))]
+            for edge, value in read:
+                if value in activity.codes and edge not in handled and value not in program.stopped:
+                    activity.lost[node] = edge
+        if edges or node in activity.lost or not varied.isdisjoint(ordering.captured(node)):
             activity.edges[node] = edges
             varied.update(value for value in node.outputs if program.fact(value).is_float)
     return activity
+
+
+def _follow_codes(engine: Engine, node: ir.Node, activity: Activity) -> None:
+    """Sizes, indices and flags that are computed from codes are not codes."""
+    program = engine.program
+    if not node.outputs or (fact := program.fact(node.outputs[0])).is_float:
+        return
+    if fact.dtype in (ir.DataType.INT64, ir.DataType.BOOL):
+        return
+    for edge, value in enumerate(node.inputs):
+        if value in program.stopped or not (value in activity.codes or value in activity.varied):
+            continue
+        if _cutting_rule(engine, selection.candidates(engine, GRADIENT, node), node, edge):
+            continue
+        if value in activity.codes:
+            activity.codes.update(node.outputs)
+        elif selection.role(engine, node, edge) == "quantised":
+            activity.codes.add(node.outputs[0])
 
 
 def _cutting_rule(engine: Engine, rules: list[Rule], node: ir.Node, edge: int) -> Rule | None:

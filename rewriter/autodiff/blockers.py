@@ -24,9 +24,8 @@ def raise_if_blocked(engine: Engine) -> None:
     lines = []
     for (operator, edge, reason), blockers in sorted(groups.items()):
         nodes = counted(len({blocker.node for blocker in blockers}), "node")
-        lines.append(
-            f"no gradient for {operator}{f', input {edge}' * (edge != CAPTURED)} ({nodes}, first {describe(blockers[0].node)})"
-        )
+        place = operator if edge == CAPTURED else f"{operator}, input {edge}"
+        lines.append(f"no gradient for {place} ({nodes}, first {describe(blockers[0].node)})")
         lines += [f"  because:        {reason}"] if reason else []
         lines += [f"  write a rule:   {starting_rule(engine, blockers[0])}"] if edge != CAPTURED else []
         lines.append(f"  or cut it off:  --stop {shlex.quote(blockers[0].output)}")

@@ -77,6 +77,9 @@ def pullback(engine: Engine, function: Callable[..., Any], x: ir.Value, g: Any) 
 
 
 def _through(engine: Engine, node: ir.Node, gradients: Gradients, flow: Activity) -> Terms:
+    if node in flow.lost:
+        reason = "this input is quantised, and no rule carries a gradient from here back to its quantiser"
+        _blocked(engine, node, gradients, {flow.lost[node]: reason})
     if node.domain == "" and node.op_type in control_flow.OPERATORS:
         try:
             return control_flow.differentiate(engine, node, gradients, flow, backward)

@@ -111,20 +111,22 @@ def is_used(engine: Engine, value: ir.Value) -> bool:
 def replace(engine: Engine, node: ir.Node, results: Sequence[ir.Value | None], emitted: Sequence[ir.Node]) -> None:
     """A result that is new takes over the name and the marks of the output that it replaces."""
     op, program = engine.op, engine.program
+    name = describe(node)  # an unnamed node is known by its output, whose name is about to move
     free = {value for new in emitted if new not in op.shared and new.graph is node.graph for value in new.outputs}
     for old, new in zip(node.outputs, results):
         if new is None or not old.name:
             continue
         own = new in free and not program.is_held(new)
         if not own and program.is_held(old):
-            with op.inside(node.graph, describe(node)):
+            with op.inside(node.graph, name):
                 new, own = op.copy(new), True
         free.discard(new)
         before = program.fact(old)
         if own and before.shape is not None and not facts.contradict(before, program.fact(new)):
             program.learn(new, program.fact(new)._replace(shape=before.shape))
         program.move(old, new, own)
-    for name, attribute in list(node.attributes.items()) if subgraphs(node) else ():
+    for key, attribute in list(node.attributes.items()) if subgraphs(node) else ():
         if any(attribute.value is body for new in emitted for body in subgraphs(new)):
-            del node.attributes[name]  # the body has moved, and must not be swept with this node
+            del node.attributes[key]  # the body has moved, and must not be swept with this node
+    node.name = name
     program.retire(node)

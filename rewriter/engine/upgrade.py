@@ -16,15 +16,22 @@ from rewriter.engine.state import Engine
 from rewriter.graph import schemas
 from rewriter.graph.program import describe
 
+_HINTS = ("consumed_inputs", "output_sequence")  # attributes of the first opsets that never changed a result
+
 
 def upgrade(engine: Engine, nodes: Iterable[ir.Node]) -> None:
     program = engine.program
     others = [node for node in nodes if node.domain == "" and node.version not in (None, program.opset)]
+    for node in others:
+        for hint in _HINTS:
+            node.attributes.pop(hint, None)
     worklist.run(engine, "upgrade", others)
     for node in others:
         target = schemas.standard("", node.op_type, program.opset)
         if node in program.retired or (target is not None and _accepts(target, node)):
             node.version = None
+            continue
+        if not any(firing.is_used(engine, value) for value in node.outputs):
             continue
         settings = {name: schemas.attribute_value(attribute) for name, attribute in node.attributes.items()}
         start = len(program.emitted)

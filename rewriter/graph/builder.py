@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxscript
 
-from rewriter.diagnostics import Fault, suggestion
+from rewriter.diagnostics import Fault, Unknown, suggestion
 from rewriter.graph import bodies, facts, inference, literals, schemas, sizes
 from rewriter.graph.facts import NOTHING, Fact
 from rewriter.graph.program import Program
@@ -114,7 +114,7 @@ class Builder(onnxscript.BuilderBase):
         program, key = self.program, None
         if pure and all(isinstance(a.value, int | float | str | tuple) for a in attributes):
             key = (self.graph, operator, tuple(inputs), tuple((a.name, a.value) for a in attributes), count)
-            earlier = self._known.get(key)
+            earlier = self._recalled(key)
             if earlier and (self.share or not program.fact(earlier[0]).is_float):
                 return [program.current(value) for value in earlier]
         node = self.append(domain, operator, inputs, attributes, count)
@@ -134,6 +134,12 @@ class Builder(onnxscript.BuilderBase):
             self._known[key] = results
             self.shared.add(node)
         return results
+
+    def _recalled(self, key: Any) -> Any:
+        """What was emitted under `key`, unless it has since been swept away."""
+        found = self._known.get(key)
+        values = found if type(found) is list else [found] if found else []
+        return None if any(self.program.current(value).graph is None for value in values) else found
 
     def append(
         self, domain: str, operator: str, inputs: Sequence[ir.Value | None], attributes: Sequence[ir.Attr], count: int
@@ -206,7 +212,7 @@ class Builder(onnxscript.BuilderBase):
 
     def constant(self, array: np.ndarray) -> ir.Value:
         key = (self.graph, array.dtype, array.shape, array.tobytes())
-        if (value := self._known.get(key)) is None:
+        if (value := self._recalled(key)) is None:
             node = self.append("", "Constant", [], [ir.AttrTensor("value", ir.Tensor(array))], 1)
             inference.infer(self.program, node)
             self.shared.add(node)
@@ -225,7 +231,7 @@ class Builder(onnxscript.BuilderBase):
         if not all(isinstance(entry, int | Size) for entry in entries):
             raise Fault(f"symbolic sizes can stand only in a list of integers, not in {literals.shown(value)}")
         key = (self.graph, tuple(entries), isinstance(value, list), dtype)
-        if key not in self._known:
+        if self._recalled(key) is None:
             with self.inside(label="rewriter/size"):
                 self._known[key] = result = self._sizes(value, entries, dtype)
                 self.shared.add(result.producer())
@@ -265,6 +271,11 @@ class Builder(onnxscript.BuilderBase):
     def _atom(self, atom: Atom, size: Size) -> ir.Value:
         if atom.kind in ("axis", "entry"):
             source, index = self.program.current(atom.operands[0]), atom.operands[1]
+            if source.graph is None:
+                raise Unknown("the tensor that this size is read from is no longer computed")
+            if atom.kind == "axis" and self.program.fact(source).shape is None:  # a slice would have no known length
+                whole = self._integer("Shape", [source], None, None)
+                return self._integer("Gather", [whole, self.tensor([index])], [size])
             if atom.kind == "axis":
                 return self._integer(
                     "Shape", [source], [size], start=index, **({"end": index + 1} if index != -1 else {})

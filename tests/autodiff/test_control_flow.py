@@ -21,7 +21,8 @@ BODIES = {
         total = ReduceSum<keepdims=0>(all) y = Add(last, total)""",
     "while": """yes = Constant<value = bool {1}>() limit = Constant<value = double {400}>()
         y = Loop("", yes, x) <body = b (int64 i, bool go, double[?, ?] h) => (bool on, double[?, ?] t)
-        { p = MatMul(h, w) s = Sin(p) d = Add(h, h) t = Add(d, s) q = ReduceSumSquare<keepdims=0>(t) on = Less(q, limit) }>""",
+        { p = MatMul(h, w) s = Sin(p) d = Add(h, h) t = Add(d, s)
+          q = ReduceSumSquare<keepdims=0>(t) on = Less(q, limit) }>""",
     "growing state": f"""y = Loop(n, "", x) <body = b (int64 i, bool go, double[?, ?] h) => (bool on, double[?, ?] u)
         {{ on = Identity(go) {STEP} u = Concat<axis=0>(h, t) }}>""",
     "states that feed each other": """

@@ -1,0 +1,48 @@
+"""Imports run one way, and the light commands stay light."""
+
+import ast
+import subprocess
+import sys
+import tomllib
+
+from support import ROOT
+
+LAYERS = [
+    "diagnostics", "files", "progress", "syntax", "graph", "compiler", "engine", "autodiff", "pipeline", "api",
+    "verify", "tools", "training", "compat", "federated", "cli", "__init__", "__main__",
+]  # fmt: skip
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_each_layer_imports_only_earlier_ones_and_no_private_module():
+    for path in (ROOT / "rewriter").rglob("*.py"):
+        layer = LAYERS.index(path.relative_to(ROOT / "rewriter").parts[0].removesuffix(".py"))
+        for package, *parts in (name.split(".") for name in imported(path)):
+            assert package != "torch", path
+            if package == "rewriter":
+                assert parts and LAYERS.index(parts[0]) <= layer, f"{path} imports {'.'.join(parts)}"
+            elif package != "__future__":
+                assert not any(part.startswith("_") for part in parts), f"{path} imports a private part of {package}"
+
+
+def test_every_package_is_in_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "rewriter").rglob("__init__.py")}
+    assert set(listed) == found | {"rewriter.rules", "rewriter.grammar"}
+
+
+def test_help_imports_no_heavy_package():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "rewriter", "--help"], capture_output=True, text=True
+    )
+    loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
+    assert "apply" in done.stdout and loaded.isdisjoint(
+        {"numpy", "onnx", "onnx_ir", "onnxruntime", "onnxscript", "lark"}
+    )
