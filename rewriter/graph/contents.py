@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -55,14 +56,16 @@ def _array(node: Operands, index: int = 0) -> np.ndarray:
     return array.reshape(shape)
 
 
-def _each(function: Callable[..., Any]) -> Callable[[Operands, Fact], Any]:
-    def entry(*operands: Any) -> Any:
-        return None if None in operands else function(*operands)
+def _each(function: Callable[..., Any], on_floats: Callable[..., Any] | None = None) -> Callable[[Operands, Fact], Any]:
+    """`on_floats` must round as a runtime does; computing in float64 and rounding once more does, for arithmetic."""
 
     def apply(node: Operands, result: Fact) -> Any:
-        if any(fact is None or fact.content is None or fact.is_float for fact in node.inputs):
-            raise Undetermined
-        return np.frompyfunc(entry, len(node.inputs), 1)(*(_array(node, i) for i in range(len(node.inputs))))
+        given = [node.fact(index) for index in range(len(node.inputs))]
+        chosen = on_floats if any(fact.is_float for fact in given) else function
+        if chosen is None or "axis" in node.attributes or any(fact.content is None for fact in given):
+            raise Undetermined  # with an axis, an old opset broadcasts in another way
+        entry = np.frompyfunc(lambda *operands: None if None in operands else chosen(*operands), len(given), 1)
+        return entry(*(_array(node, index) for index in range(len(given))))
 
     return apply
 
@@ -78,6 +81,15 @@ def _equal(a: Any, b: Any) -> bool | None:
     if isinstance(difference, int):
         return difference == 0
     return False if sizes.never_negative(difference - 1) or sizes.never_negative(-difference - 1) else None
+
+
+def _less(a: Any, b: Any) -> bool | None:
+    return True if sizes.never_negative(b - a - 1) else False if sizes.never_negative(a - b) else None
+
+
+def _modulo(node: Operands, result: Fact) -> Any:
+    """Without negative operands, the two kinds of remainder agree."""
+    return _each(lambda a, b: a % b if sizes.never_negative(a) and sizes.never_negative(b) else None)(node, result)
 
 
 def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -113,26 +125,35 @@ _CONTENTS: dict[str, Callable[[Operands, Fact], Any]] = {
     **dict.fromkeys(
         ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "CastLike"), lambda node, _: _array(node)
     ),
-    "Add": _each(operator.add),
-    "Concat": lambda node, _: np.concatenate([_array(node, i) for i in range(len(node.inputs))], node.static("axis")),
+    "Add": _each(operator.add, operator.add),
+    "And": _each(operator.and_),
+    "Ceil": _each(math.ceil, math.ceil),
+    "Concat": lambda node, _: np.concatenate(
+        [_array(node, i) for i in range(len(node.inputs))], node.static("axis", 1)
+    ),
     "ConstantOfShape": _filled,
-    "Div": _each(_divide),
+    "Div": _each(_divide, operator.truediv),
     "Equal": _each(_equal),
     "Expand": lambda node, result: np.broadcast_to(_array(node), result.shape or ()),
+    "Floor": _each(math.floor, math.floor),
     "Gather": lambda node, _: np.take(
         _array(node), np.reshape(np.array(node.static("indices"), int), node.shape(1)), node.static("axis")
     ),
+    "Greater": _each(lambda a, b: _less(b, a)),
+    "Less": _each(_less),
     "Max": _each(_extreme(sizes.maximum)),
     "Min": _each(_extreme(sizes.minimum)),
-    "Mul": _each(operator.mul),
+    "Mod": _modulo,
+    "Mul": _each(operator.mul, operator.mul),
     "Neg": _each(operator.neg),
     "Not": _each(operator.not_),
+    "Or": _each(operator.or_),
     "Range": _range,
     "ReduceProd": _product,
     "Shape": lambda node, _: node.shape()[node.static("start") : node.static("end")],
     "Size": lambda node, _: sizes.product(node.shape()),
     "Slice": _slice,
-    "Sub": _each(operator.sub),
+    "Sub": _each(operator.sub, operator.sub),
     "Transpose": lambda node, _: np.transpose(_array(node), node.static("perm")),
     "Where": _each(lambda condition, a, b: a if condition else b),
 }

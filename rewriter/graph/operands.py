@@ -7,7 +7,12 @@ from typing import Any
 
 from rewriter.graph.facts import Fact
 from rewriter.graph.schemas import Signature
-from rewriter.graph.sizes import Size, leaves
+from rewriter.graph.sizes import Size, leaves, length
+
+Shapes = list[list[Any]]
+"""One shape for each output of a node. A size that is None keeps what ONNX inferred."""
+UNPREDICTABLE = ...
+"""In `Shapes`, a size on which runtimes disagree, or ONNX is wrong. It is read from the tensor when the model runs."""
 
 
 class Undetermined(Exception):
@@ -20,6 +25,12 @@ class Operands:
     inputs: tuple[Fact | None, ...]
     attributes: dict[str, Any]
     output_count: int
+
+    def __post_init__(self) -> None:
+        # PyTorch exports STFT's signal without its last axis. onnxruntime accepts that, and a rule mends it later.
+        schema, first = self.signature.schema, self.inputs[0] if self.inputs else None
+        if schema and schema.name == "STFT" and first and first.shape and len(first.shape) == 2:
+            object.__setattr__(self, "inputs", (first._replace(shape=(*first.shape, 1)), *self.inputs[1:]))
 
     def fact(self, index: int) -> Fact:
         if index >= len(self.inputs) or (fact := self.inputs[index]) is None:
@@ -55,3 +66,8 @@ class Operands:
 
 def _from_data(entry: Any) -> bool:
     return isinstance(entry, Size) and any(atom.kind == "entry" for atom in leaves(entry))
+
+
+def lengths(entries: list[Any]) -> list[Any]:
+    """The entries of a tensor that gives a shape, as sizes."""
+    return [None if entry is None else length(entry) for entry in entries]

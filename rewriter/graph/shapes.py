@@ -1,6 +1,7 @@
 """Symbolic output shapes, for the operators whose sizes ONNX's own inference gives up on.
 
-Each function returns one shape for each output. A size that it leaves as None keeps what ONNX inferred.
+Rules trust these shapes, so each must hold whenever the node runs. One thing is assumed: a computed entry of a
+Reshape's target is a size, and does not turn out to be one of the codes 0 (copy) and -1 (the rest).
 """
 
 from __future__ import annotations
@@ -10,10 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from rewriter.graph import sizes
-from rewriter.graph.operands import Operands, Undetermined
+from rewriter.graph.image_shapes import IMAGE_SHAPES
+from rewriter.graph.operands import UNPREDICTABLE, Operands, Shapes, Undetermined, lengths
 from rewriter.graph.sizes import Dim, length, maximum, minimum, product
 
-Shapes = list[list[Any]]
 _FAR = 2**31 - 1  # exporters write "to the end" as the largest int32 or int64
 
 
@@ -23,6 +24,8 @@ def _broadcast(*shapes: list[Any]) -> list[Any]:
 
 
 def _elementwise(node: Operands) -> Shapes:
+    if "broadcast" in node.signature.attributes:  # before opset 7 only the second operand was stretched
+        return [node.shape()]
     return [_broadcast(*(node.shape(i) for i in range(len(node.inputs))))]
 
 
@@ -35,10 +38,6 @@ def _matmul(node: Operands) -> Shapes:
     return [[*_broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else [])]]
 
 
-def _lengths(entries: list[Any]) -> list[Any]:
-    return [None if entry is None else length(entry) for entry in entries]
-
-
 def _reshape(node: Operands) -> Shapes:
     target, source = list(node.entries("shape")), node.fact(0).shape
     if not node.static("allowzero"):
@@ -48,12 +47,12 @@ def _reshape(node: Operands) -> Shapes:
         target[index] = None
         if source is not None and None not in rest and 0 not in rest:
             left = list(source)
-            for size in _lengths(rest):
+            for size in lengths(rest):
                 if size in left:
                     left.remove(size)
-                    rest.pop(_lengths(rest).index(size))
+                    rest.pop(lengths(rest).index(size))
             target[index] = product(left) // product(rest)
-    return [_lengths(target)]
+    return [lengths(target)]
 
 
 def _flatten(node: Operands) -> Shapes:
@@ -62,7 +61,7 @@ def _flatten(node: Operands) -> Shapes:
 
 
 def _concat(node: Operands) -> Shapes:
-    shapes, axis = [node.shape(i) for i in range(len(node.inputs))], node.static("axis")
+    shapes, axis = [node.shape(i) for i in range(len(node.inputs))], node.static("axis", 1)
     result = [next((size for size in column if isinstance(size, int)), column[0]) for column in zip(*shapes)]
     result[axis] = sum(shape[axis] for shape in shapes)
     return [result]
@@ -73,108 +72,106 @@ def _split(node: Operands) -> Shapes:
     axis = node.static("axis") % len(shape)
     part = (shape[axis] + count - 1) // count
     parts = node.entries("split", [*[part] * (count - 1), shape[axis] - part * (count - 1)])
-    return [[*shape[:axis], size, *shape[axis + 1 :]] for size in _lengths(parts)]
+    return [[*shape[:axis], size, *shape[axis + 1 :]] for size in lengths(parts)]
 
 
-def _bound(index: Dim, size: Dim, lowest: int) -> Dim:
-    """Where a slice starts or ends, once counted from the front and clamped."""
+def _bound(index: Dim, size: Dim) -> Dim:
+    """Where a forward slice starts or ends, once counted from the front and clamped."""
     if isinstance(index, int) and abs(index) >= _FAR:
-        return size + lowest if index > 0 else lowest
-    if isinstance(index, int) and index < 0:
-        return maximum(size + index, lowest)
-    if not sizes.never_negative(index):
-        raise Undetermined
-    return minimum(index, size + lowest)
+        return size if index > 0 else 0
+    return maximum(size + index, 0) if isinstance(index, int) and index < 0 else minimum(index, size)
 
 
 def _slice(node: Operands) -> Shapes:
     shape, starts = node.shape(), node.entries("starts")
-    axes, steps = node.static("axes", range(len(starts))), node.static("steps", [1] * len(starts))
+    axes, steps = node.entries("axes", range(len(starts))), node.entries("steps", [1] * len(starts))
+    if not all(isinstance(axis, int) for axis in axes):
+        return [[None] * len(shape)]
     for axis, start, end, step in zip(axes, starts, node.entries("ends"), steps):
-        size, shape[axis] = shape[axis], None
-        if start is None or end is None or (step < 0 and isinstance(size, int)):
-            continue
-        if step > 0 and all(isinstance(i, int) or sizes.never_negative(i) for i in (start, end)):
-            first, last = _bound(start, size, 0), _bound(end, size, 0)
-            ordered = first == 0 or last == size
-            shape[axis] = length(((last - first if ordered else sizes.positive(last - first)) + step - 1) // step)
-        elif step == -1 and start == -1 and isinstance(end, int) and end <= -_FAR:
-            shape[axis] = size
+        shape[axis] = _slice_length(shape[axis], start, end, step)
     return [shape]
 
 
+def _slice_length(size: Dim, start: Any, end: Any, step: Any) -> Any:
+    if start is None or end is None or not isinstance(step, int):
+        return None
+    if step < 0:
+        if isinstance(end, int) and end >= _FAR:  # onnxruntime reads this as "to the front"
+            return UNPREDICTABLE
+        is_reversal = step == -1 and start == -1 and isinstance(end, int) and end <= -_FAR
+        return size if is_reversal or size == 0 else None
+    if not all(isinstance(index, int) or sizes.never_negative(index) for index in (start, end)):
+        return None
+    first, last = _bound(start, size), _bound(end, size)
+    ordered = first == 0 or last == size
+    return length(((last - first if ordered else sizes.positive(last - first)) + step - 1) // step)
+
+
 def _pad(node: Operands) -> Shapes:
-    shape, pads = node.shape(), node.entries("pads")
-    axes = node.static("axes", range(len(shape)))
+    shape, pads = node.shape(), node.entries("pads") or _undetermined()
+    axes = node.entries("axes", range(len(shape)))
+    if not all(isinstance(axis, int) for axis in axes):
+        return [[None] * len(shape)]
     for axis, before, after in zip(axes, pads, pads[len(axes) :]):
         shape[axis] = None if None in (before, after) else length(sizes.plain(shape[axis] + before + after))
     return [shape]
 
 
+def _einsum(node: Operands) -> Shapes:
+    """ONNX takes each label's size from its first operand, but a size of 1 is broadcast."""
+    given, arrow, result = "".join(node.static("equation").split()).partition("->")
+    seen: dict[str, list[Any]] = {}
+    batches = []
+    for index, term in enumerate(given.split(",")):
+        front, dots, back = term.partition("...")
+        shape = [None] * len(term) if node.fact(index).shape is None and not dots else node.shape(index)
+        end = len(shape) - len(back)
+        batches.append(shape[len(front) : end])
+        for label, size in zip(front + back, shape[: len(front)] + shape[end:]):
+            seen.setdefault(label, []).append(size)
+    if not arrow:
+        result = "..." + "".join(sorted(label for label in seen if given.count(label) == 1))
+    before, dots, after = result.partition("...")
+    if not set(before + after) <= set(seen):
+        raise Undetermined
+    named = [_broadcast(*([size] for size in seen[label]))[0] for label in before + after]
+    return [[*named[: len(before)], *(_broadcast(*batches) if dots else []), *named[len(before) :]]]
+
+
+def _attention(node: Operands) -> Shapes:
+    """ONNX's own inference takes a symbolic size for 0 here."""
+
+    def by_head(index: int, count: str) -> list[Any]:
+        shape, heads = node.shape(index), node.static(count)
+        return shape if len(shape) == 4 else [shape[0], heads or _undetermined(), shape[1], shape[2] // heads]
+
+    query, key, value = by_head(0, "q_num_heads"), by_head(1, "kv_num_heads"), by_head(2, "kv_num_heads")
+    key[2] = value[2] = key[2] + (node.shape(4)[2] if any(node.inputs[4:5]) else 0)
+    y = [*query[:3], value[3]] if len(node.shape()) == 4 else [query[0], query[2], query[1] * value[3]]
+    return [y, key, value, [*query[:3], key[2]]][: node.output_count]
+
+
+def _top_k(node: Operands) -> Shapes:
+    shape, k = node.shape(), node.entries("k")
+    shape[node.static("axis")] = lengths(k)[0] if isinstance(k, list) else k
+    return [shape, shape]
+
+
 def _tile(node: Operands) -> Shapes:
-    return [[None if n is None else size * length(n) for size, n in zip(node.shape(), node.entries("repeats"))]]
+    repeats = node.entries("repeats") or _undetermined()
+    return [[None if n is None else size * length(n) for size, n in zip(node.shape(), repeats)]]
 
 
 def _range(node: Operands) -> Shapes:
     (start,), (limit,), (delta,) = node.entries("start"), node.entries("limit"), node.static("delta")
-    if None in (start, limit) or node.fact(0).is_float or delta <= 0:
+    if None in (start, limit):
         raise Undetermined
-    return [[(sizes.positive(limit - start) + delta - 1) // delta]]
-
-
-def _windows(node: Operands, kernel: list[Any]) -> list[tuple[Any, ...]]:
-    """For each spatial axis: its size, the window's reach, the stride, and the padding at each end."""
-    count = len(kernel)
-    pads = node.static("pads", [0] * 2 * count)
-    reach = [(k - 1) * d + 1 for k, d in zip(kernel, node.static("dilations", [1] * count))]
-    return list(zip(node.shape()[2:], reach, node.static("strides", [1] * count), pads, pads[count:]))
-
-
-def _slide(node: Operands, kernel: list[Any]) -> list[Any]:
-    result = []
-    for size, reach, stride, before, after in _windows(node, kernel):
-        if node.static("auto_pad").startswith("SAME"):
-            count = (size + stride - 1) // stride
-        elif node.static("ceil_mode"):  # runtimes drop a last window that would start in the padding
-            count = minimum(size + before + after - reach + stride - 1, size + before - 1) // stride + 1
-        else:
-            count = (sizes.plain(size) + before + after - reach) // stride + 1
-        result.append(length(count))
-    return result
-
-
-def _conv(node: Operands) -> Shapes:
-    weight = node.shape(1)
-    if node.fact(0).shape is None:
-        return [[None, weight[0], *[None] * (len(weight) - 2)]]
-    return [[node.shape()[0], weight[0], *_slide(node, weight[2:])]]
-
-
-def _pool(node: Operands) -> Shapes:
-    return [[*node.shape()[:2], *_slide(node, node.static("kernel_shape"))]] * node.output_count
-
-
-def _conv_transpose(node: Operands) -> Shapes:
-    weight = node.shape(1)
-    if node.static("output_shape") or node.static("auto_pad").startswith("SAME"):
-        raise Undetermined
-    windows = zip(_windows(node, weight[2:]), node.static("output_padding", [0] * len(weight)))
-    spatial = [length(sizes.plain(s * (n - 1) + reach + extra - a - b)) for (n, reach, s, a, b), extra in windows]
-    return [[node.shape()[0], weight[1] * node.static("group"), *spatial]]
-
-
-def _resize(node: Operands) -> Shapes:
-    shape = node.shape()
-    axes, wanted = node.static("axes", range(len(shape))), node.entries("sizes")
-    if node.static("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise Undetermined
-    if not wanted:
-        if node.static("coordinate_transformation_mode") == "tf_crop_and_resize":
-            raise Undetermined
-        wanted = [shape[a] * int(s) if s and s == int(s) else None for a, s in zip(axes, node.entries("scales", []))]
-    for axis, size in itertools.zip_longest(axes, _lengths(wanted)):
-        shape[axis] = size
-    return [shape]
+    if node.fact(0).is_float:  # runtimes divide in different precisions
+        quotient = (limit - start) / delta
+        is_exact = all(float(number * 256).is_integer() and abs(number) < 2**15 for number in (start, limit, delta))
+        return [[None if is_exact or 1e-6 * abs(quotient) < quotient % 1 < 1 - 1e-6 * abs(quotient) else UNPREDICTABLE]]
+    span = limit - start if delta > 0 else start - limit
+    return [[(sizes.positive(span) + abs(delta) - 1) // abs(delta)]]
 
 
 def _squeeze(node: Operands) -> Shapes:
@@ -197,25 +194,25 @@ _ELEMENTWISE = """Add Sub Mul Div Mod Pow Max Min Sum Mean Where And Or Xor Equa
 _REDUCTIONS = "Sum Mean Max Min Prod L1 L2 LogSum LogSumExp SumSquare"
 
 SHAPES: dict[str, Callable[[Operands], Shapes]] = {
+    **IMAGE_SHAPES,
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
-    **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), _pool),
     **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), _same),
     **{f"Reduce{kind}": _reduce for kind in _REDUCTIONS.split()},
+    "Attention": _attention,
     "Concat": _concat,
-    "ConstantOfShape": lambda node: [_lengths(node.entries("input"))],
-    "Conv": _conv,
-    "ConvTranspose": _conv_transpose,
-    "Expand": lambda node: [_broadcast(node.shape(), _lengths(node.entries("shape")))],
+    "ConstantOfShape": lambda node: [lengths(node.entries("input"))],
+    "Einsum": _einsum,
+    "Expand": lambda node: [_broadcast(node.shape(), lengths(node.entries("shape")))],
     "Flatten": _flatten,
     "MatMul": _matmul,
     "MatMulInteger": _matmul,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
-    "Resize": _resize,
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,
     "Tile": _tile,
+    "TopK": _top_k,
     "Unsqueeze": lambda node: [[None] * (len(node.shape()) + len(node.entries("axes")))],
 }
