@@ -108,6 +108,13 @@ def with_weights(model: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> o
     )
 
 
+def with_stored(model: onnx.ModelProto, values: Mapping[str, np.ndarray]) -> onnx.ModelProto:
+    """A copy in which these values are initializers, in place of the nodes that computed them."""
+    stored = (onnx.numpy_helper.from_array(value, name) for name, value in values.items())
+    nodes = [node for node in model.graph.node if values.keys().isdisjoint(node.output)]
+    return _copy(model, node=nodes, initializer=[*model.graph.initializer, *stored])
+
+
 def skeleton(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model less its large tensors: enough for the checker and for inference, and never near protobuf's limit."""
     return with_inputs(model, [like(t) for t in model.graph.initializer if np.prod(t.dims) > _LARGE])

@@ -11,10 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from rewriter.compat import graphs
-from rewriter.compat.errors import TrainingError
+from rewriter.compat.errors import TrainingError, as_training_error
+from rewriter.pipeline.job import open_job
+from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
+from rewriter.pipeline.weights import STATISTIC
 
 _BUFFER, _FLAG, _RESET = "_grad.accumulation.buffer", "_grad.accumulation.out", "lazy_reset_grad"
 _LONGEST_SETTING = 8  # the scales of a Resize or the pads of a Pad, whose values a gradient may need
@@ -39,6 +43,7 @@ def derive(
     model: onnx.ModelProto, parameters: Sequence[onnx.TensorProto], trainable: Collection[str]
 ) -> tuple[onnx.ModelProto, onnx.ModelProto]:
     """The training and evaluation models for a forward model whose first output is the loss."""
+    model = _with_own_statistics(model)
     inputs = [graphs.like(tensor) for tensor in parameters]
     large = [graphs.like(t) for t in parameters if t.name in trainable or np.prod(t.dims) > _LONGEST_SETTING]
     light = graphs.with_inputs(model, large)
@@ -53,6 +58,19 @@ def derive(
     packed = base64.b64encode(zlib.compress(forward)).decode()
     graphs.set_recipe(training, forward=packed, trainable=wrt, shared=graphs.names(shared))
     return training, graphs.with_inputs(for_evaluation(light), inputs)
+
+
+def _with_own_statistics(model: onnx.ModelProto) -> onnx.ModelProto:
+    """An exporter that merges equal tensors makes a fresh running variance a copy of the scale. `apply` would split
+    it off anew at each start, from the scale as trained by then, so that is done here, once for all artifacts."""
+    stored = set(graphs.names(model.graph.initializer))
+    copies = {node.output[0] for node in model.graph.node if node.op_type == "Identity" and node.input[0] in stored}
+    if not copies:
+        return model
+    with as_training_error():
+        others = open_job(ir.from_proto(model), Options(rules=tuple(graphs.RULES))).stored.others
+    split = [value for value, what in others.items() if what == STATISTIC and value.name in copies]
+    return graphs.with_stored(model, {v.name or "": v.const_value.numpy() for v in split if v.const_value is not None})
 
 
 def for_evaluation(model: onnx.ModelProto) -> onnx.ModelProto:

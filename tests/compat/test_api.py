@@ -197,3 +197,20 @@ def test_dropout_is_on_only_in_training(tmp_path):
     masks = [module(X, T)[1] == 0 for _ in range(2)]
     assert masks[0].any() and not np.array_equal(*masks)
     np.testing.assert_allclose(module.eval()(X, T)[1], X @ state.parameters["w"].data, atol=1e-6)
+
+
+def test_statistics_that_the_exporter_merged_with_weights_stay_put(tmp_path):
+    text = """g (float[n,4] x) => (float[n,3] y) <float[3] scale = {1, 1, 1}, float[3] shift = {0, 0, 0}> {
+        var = Identity(scale)
+        mean = Identity(shift)
+        z = MatMul(x, w)
+        y = BatchNormalization(z, scale, shift, mean, var)
+    }"""
+    generate(compat, tmp_path, network(text, w=(4, 3)), LossType.MSELoss, OptimType.SGD)
+    state, module, optimizer = opened(compat, tmp_path)
+    optimizer.set_learning_rate(0.1)
+    train(module, optimizer, [(X, T)] * 2)
+    state.save_checkpoint(state, tmp_path / "saved")
+    now, resumed = weights_of(state), opened(compat, tmp_path, "saved")[1]
+    expected = np.mean((X @ now["w"] * now["scale"] + now["shift"] - T) ** 2)
+    assert [module(X, T), resumed(X, T), module.eval()(X, T)] == pytest.approx([expected] * 3, rel=1e-4)

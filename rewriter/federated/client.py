@@ -1,0 +1,66 @@
+"""The Flower ClientApp: trains on a node's own data, and sends back only weights, a loss and a count."""
+
+from __future__ import annotations
+
+import logging
+import zlib
+
+import numpy as np
+from flwr.app import Context, Error, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+
+from rewriter.diagnostics import RewriterError
+from rewriter.federated import plan as plans
+from rewriter.federated.plan import Plan
+from rewriter.training import data
+from rewriter.training.trainer import Trainer
+
+app = ClientApp()
+_log = logging.getLogger("flwr")
+
+
+class _Refusal(RewriterError):
+    """Its text goes to the server, so it holds nothing of the data."""
+
+
+@app.train()
+def train(message: Message, context: Context) -> Message:
+    try:
+        return Message(local_round(message.content, context), reply_to=message)
+    except _Refusal as refusal:
+        reason = str(refusal)
+    except RewriterError as error:  # it may quote a cell or a label
+        _log.error("%s", error)
+        reason = "this node cannot train on its data; its own log says why"
+    return Message(Error(code=0, reason=reason), reply_to=message)
+
+
+def local_round(request: RecordDict, context: Context) -> RecordDict:
+    """Flower starts a new process for each message, so each round starts with a fresh optimizer."""
+    plan, node, config = Plan.of(context.run_config), context.node_config, request.config_records["config"]
+    if not ("model" in node and "data" in node):
+        raise _Refusal("""start this node with --node-config 'model="MODEL.onnx" data="DATA"'""")
+    turn = config["server-round"]
+    seed = zlib.crc32(f"{plan.keywords.get('seed', 0)} {turn}".encode())  # each round has its own order and Dropout
+    keywords = {**plan.keywords, "seed": seed}
+    keywords |= {key: node[key] for key in ("rules", "provider", "threads") if key in node}
+    try:
+        trainer = Trainer(str(node["model"]), **keywords)
+        if plans.fingerprint(str(node["model"]), plans.shared_tensors(trainer)) != config["fingerprint"]:
+            raise RewriterError(f"{node['model']} is not the server's model: its nodes or frozen weights differ")
+        plans.unpack(request.array_records["arrays"], trainer)
+    except RewriterError as error:
+        raise _Refusal(str(error)) from None
+
+    dataset = data.read_for(trainer, str(node["data"]), str(node["label"]) if "label" in node else None)
+    losses = []
+    for epoch in range(plan.local_epochs):
+        for batch in dataset.batches(plan.batch_size, data.shuffled(dataset.rows, seed, epoch)):
+            skipped, loss = trainer.skipped, trainer.step(batch)
+            if trainer.skipped == skipped:
+                losses.append(loss)
+    trainer.update()  # what `accumulate` has left over
+    if not losses or not all(np.isfinite(array).all() for array in plans.shared_tensors(trainer).values()):
+        raise _Refusal("no batch gave a finite loss and finite weights; look for NaN in this node's data, or lower lr")
+    metrics = MetricRecord({"loss": float(np.mean(losses)), plans.WEIGHT: dataset.rows})
+    return RecordDict({"arrays": plans.packed(trainer), "metrics": metrics})

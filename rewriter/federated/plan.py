@@ -1,0 +1,92 @@
+"""What server and nodes agree on: the settings of a run, the model, and the tensors that travel."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord
+
+from rewriter.diagnostics import RewriterError, suggestion
+from rewriter.graph import loading, tensors
+from rewriter.graph.program import all_nodes
+from rewriter.pipeline.options import Options
+from rewriter.training.schedule import whole_number
+from rewriter.training.trainer import Trainer
+
+WEIGHT = "num-examples"
+"""The metric by which Flower weights the average."""
+
+_NAME_LISTS = ("prediction", "wrt", "freeze", "stop", "lora")
+_COUNTS = ("rounds", "local_epochs", "batch_size", "nodes", "min_nodes", "timeout")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run's configuration. `model` and `output` are paths on the server; a node has its own."""
+
+    model: str = ""
+    output: str = ""
+    rounds: int = 3
+    local_epochs: int = 1
+    batch_size: int = 32
+    nodes: int = 2
+    """The run starts once this many have connected."""
+    min_nodes: int = 1
+    """A round waits for this many, and counts only if this many reply."""
+    timeout: int = 3600
+    """The seconds after which a round goes on without the nodes that have not replied."""
+    keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """For the Trainer."""
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Plan:
+        """From Flower's run configuration, which has neither lists nor None: "" is "not given"."""
+        given = {key.replace("-", "_"): value for key, value in config.items() if value != ""}
+        own = [field.name for field in dataclasses.fields(cls) if field.name != "keywords"]
+        passed = [field.name for field in dataclasses.fields(Options)]
+        known = {*own, *passed, "accumulate"} - {"state", "no_grad", "jvp"}
+        for key in sorted(given.keys() - known):
+            hint = suggestion(key, known).replace("_", "-")
+            raise RewriterError(
+                f"the run configuration has the unknown key {key.replace('_', '-')!r}; {hint}".rstrip("; ")
+            )
+        for key in given.keys() & _COUNTS:
+            whole_number(key.replace("_", "-"), given[key], 1)
+        for key in given.keys() & _NAME_LISTS:
+            given[key] = [name.strip() for name in str(given[key]).split(",")]
+        plan = cls(**{key: given.pop(key) for key in own if key in given}, keywords=given)
+        if not (plan.model and plan.output):
+            raise RewriterError("the run configuration needs `model` and `output`, two paths on the server")
+        if plan.min_nodes > plan.nodes:
+            raise RewriterError(f"min-nodes ({plan.min_nodes}) is more than nodes ({plan.nodes})")
+        return plan
+
+
+def shared_tensors(trainer: Trainer) -> dict[str, np.ndarray]:
+    """Frozen weights and the optimizer's state never travel."""
+    return trainer.weights() | trainer.statistics()
+
+
+def packed(trainer: Trainer) -> ArrayRecord:
+    return ArrayRecord({name: Array(array) for name, array in shared_tensors(trainer).items()})
+
+
+def unpack(record: ArrayRecord, trainer: Trainer) -> None:
+    trainer.assign({name: array.numpy() for name, array in record.items()})
+
+
+def fingerprint(path: str, shared: Collection[str]) -> str:
+    """A digest of the nodes, and of the tensors that do not travel. Averaging over unlike models would be nonsense."""
+    digest, graph = hashlib.sha256(repr(sorted(shared)).encode()), loading.load(path).graph
+    for node in all_nodes(graph):
+        digest.update(repr([node.op_type, *(value and value.name for value in node.inputs)]).encode())
+    for name, value in sorted(graph.initializers.items()):
+        if name not in shared and value.const_value is not None and not value.const_value.dtype.is_string():
+            for piece in tensors.pieces(value.const_value):
+                digest.update(piece)
+    return digest.hexdigest()

@@ -1,0 +1,68 @@
+"""The Flower ServerApp: runs Flower's FedAvg, and exports the model after each round."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterable
+
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import FedAvg
+
+from rewriter import files
+from rewriter.diagnostics import RewriterError, counted
+from rewriter.federated import plan as plans
+from rewriter.federated.plan import Plan
+from rewriter.training.trainer import Trainer
+
+app = ServerApp()
+_log = logging.getLogger("flwr")
+
+
+class _Exporting(FedAvg):
+    """The average is Flower's. This adds the quorum, and the export."""
+
+    def __init__(self, plan: Plan, trainer: Trainer) -> None:
+        least = plan.min_nodes
+        super().__init__(fraction_evaluate=0, min_train_nodes=least, min_available_nodes=least)
+        self.plan, self.trainer = plan, trainer
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        replies, title = list(replies), f"round {server_round} of {self.plan.rounds}"
+        count = sum(not reply.has_error() for reply in replies)
+        arrays, metrics = super().aggregate_train(server_round, replies)
+        if arrays is None or metrics is None or count < self.plan.min_nodes:
+            _log.warning("%s", f"{title}: left out, since {count} replied and min-nodes is {self.plan.min_nodes}")
+            return None, None
+        plans.unpack(arrays, self.trainer)
+        self.trainer.export(self.plan.output)
+        _log.info("%s", f"{title}: loss {metrics['loss']:.4f} on {counted(count, 'node')}; wrote {self.plan.output}")
+        return arrays, metrics
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    plan = Plan.of(context.run_config)
+    trainer = Trainer(plan.model, **plan.keywords)
+    files.check_writable(plan.output, [plan.model])
+    config = ConfigRecord({"fingerprint": plans.fingerprint(plan.model, plans.shared_tensors(trainer))})
+    _wait_for_nodes(grid, plan)
+    result = _Exporting(plan, trainer).start(grid, plans.packed(trainer), plan.rounds, plan.timeout, config)
+    if not result.train_metrics_clientapp:
+        raise RewriterError(f"no round had enough replies, so {plan.output} was not written; see the errors above")
+
+
+def _wait_for_nodes(grid: Grid, plan: Plan) -> None:
+    """FedAvg has one minimum for all rounds. Were it `nodes`, the death of one would stall the run for ever."""
+    deadline, seen = time.monotonic() + plan.timeout, None
+    while (count := len(list(grid.get_node_ids()))) < plan.nodes and time.monotonic() < deadline:
+        if count != seen:
+            _log.info("%s", f"waiting for nodes: {(seen := count)} of {plan.nodes} have connected")
+        time.sleep(0.5)
+    if count < plan.min_nodes:
+        raise RewriterError(
+            f"{counted(count, 'node')} connected in {plan.timeout} s, and min-nodes is {plan.min_nodes}"
+        )

@@ -1,0 +1,94 @@
+"""Both apps in this process, joined by a stand-in for the network."""
+
+import numpy as np
+import onnx
+import pytest
+from support import model, normal, run
+
+from rewriter import RewriterError
+
+pytest.importorskip("flwr", reason="Flower is absent; install the extra `flower`")
+from flwr.app import Context, RecordDict
+from flwr.supercore.task_identity import TaskIdentity
+
+from rewriter.federated import client, server
+from rewriter.federated.plan import Plan
+
+TEXT = "g (float[n,4] x) => (float[n,3] y) { h = MatMul(x, body) y = MatMul(h, head) }"
+
+
+def context(run_config, node_config):
+    return Context(run_id=1, node_id=1, node_config=node_config, state=RecordDict(), run_config=run_config)
+
+
+class Network:
+    def __init__(self, config, nodes):
+        self.config, self.nodes, self.replies = config, dict(enumerate(nodes, 2)), []
+
+    def get_node_ids(self):
+        return list(self.nodes)
+
+    def send_and_receive(self, messages, timeout):
+        replies = [client.app(m, context(self.config, self.nodes[m.metadata.dst_node_id])) for m in messages]
+        self.replies += replies
+        return replies
+
+    def run(self):
+        server.app(self, context(self.config, {}))
+        return [reply.error.reason for reply in self.replies if reply.has_error()]
+
+
+@pytest.fixture
+def network(tmp_path):
+    TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1  # as Flower does before it calls an app
+    onnx.save(model(TEXT, body=normal(4, 4), head=normal(4, 3)), path := str(tmp_path / "model.onnx"))
+    np.savez(tmp_path / "good.npz", x=normal(9, 4), labels=np.arange(9) % 3)
+    config = {"model": path, "output": str(tmp_path / "tuned.onnx"), "rounds": 1, "loss-fn": "cross_entropy"}
+    return Network(config, [{"model": path, "data": str(tmp_path / "good.npz")} for _ in range(2)])
+
+
+@pytest.mark.parametrize(("more", "count"), [({"freeze": "body"}, 1), ({"lora": "body, head", "rank": 2}, 4)])
+def test_only_what_is_trained_travels(network, more, count):
+    network.config |= more
+    assert network.run() == []
+    for reply in network.replies:
+        assert len(reply.content["arrays"]) == count and "body" not in reply.content["arrays"]
+        assert set(reply.content) == {"arrays", "metrics"} and set(reply.content["metrics"]) == {"loss", "num-examples"}
+    before, after = (run(network.config[key], x=normal(2, 4))["y"] for key in ("model", "output"))
+    assert 0 < np.abs(before - after).max() < 0.1
+
+
+def test_a_node_with_other_frozen_weights_is_left_out(network, tmp_path):
+    onnx.save(model(TEXT, body=normal(4, 4, seed=1), head=normal(4, 3)), other := str(tmp_path / "other.onnx"))
+    network.nodes[2]["model"] = other
+    assert network.run() == []
+    network.config["freeze"] = "body"
+    assert network.run() == [f"{other} is not the server's model: its nodes or frozen weights differ"]
+
+
+def test_an_error_about_the_data_stays_on_the_node(network, tmp_path):
+    np.savez(tmp_path / "bad.npz", x=normal(2, 4), labels=[0, 4711])
+    network.nodes[2]["data"] = str(tmp_path / "bad.npz")
+    assert network.run() == ["this node cannot train on its data; its own log says why"]
+
+
+def test_a_round_without_a_quorum_writes_nothing(network, tmp_path):
+    del network.nodes[2]["data"]
+    network.config["min-nodes"] = 2
+    with pytest.raises(RewriterError, match="no round had enough replies"):
+        network.run()
+    assert not (tmp_path / "tuned.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"local-epoch": 2}, "did you mean 'local-epochs'"),
+        ({"rounds": 0}, "rounds takes an integer of 1 or more"),
+        ({"output": ""}, "needs `model` and `output`"),
+        ({"min-nodes": 3}, "more than nodes"),
+    ],
+)
+def test_a_bad_configuration(change, message):
+    with pytest.raises(RewriterError, match=message):
+        Plan.of({"model": "a", "output": "b"} | change)
