@@ -14,6 +14,7 @@ from rewriter.training.batches import Bounds, Input
 from rewriter.training.tables import Table, folded
 
 USUAL_LABELS = ("label", "labels", "target")
+_UNNAMED = ("", "unnamed: 0")  # as pandas writes its index, and reads it back
 
 
 def label_input(inputs: Sequence[Input], labels: Sequence[str]) -> Input:
@@ -44,6 +45,13 @@ def arrays(table: Table, inputs: Sequence[Input], labels: Sequence[str], notes: 
     if rest and _is_row_numbers(table, rest[0]) and _width(features) != len(rest):
         notes.append("the first column has no name and numbers the rows, so it is left out")
         rest = rest[1:]
+    if table.remarks and len(features) == 1 and _width(features) != len(rest):
+        raise RewriterError(
+            f"{table.path}, row {table.lines[0]}: the column {table.remarks[0]!r} holds no numbers, and the input "
+            f"{features[0].name!r} ({features[0]}) may need it; write it as numbers, or delete it"
+        )
+    if table.remarks:
+        notes.append(f"these columns hold no numbers, and are left out: {listed(table.remarks)}")
     for spec in features:
         own = re.compile(rf"{re.escape(folded(spec.name))}[ .\[]*\d*\]?")
         chosen[spec.name] = [i for i in rest if len(features) == 1 or own.fullmatch(folded(table.columns[i]))]
@@ -52,12 +60,19 @@ def arrays(table: Table, inputs: Sequence[Input], labels: Sequence[str], notes: 
                 f"{table.path} has no column for the input {spec.name!r}; with several inputs, "
                 f"name the columns after them: {spec.name}, or {spec.name}_0, {spec.name}_1 and so on"
             )
+        notes.append(f"{spec.name} takes, in this order: {listed([table.columns[i] for i in chosen[spec.name]], 8)}")
     if unused := [table.columns[i] for i in rest if not any(i in columns for columns in chosen.values())]:
         notes.append(f"these columns are named after no input, and are left out: {listed(unused)}")
     for column, names in table.classes.items():
         _check_words(table, column, target if column in chosen[target.name] else None)
         notes.append(f"classes: {listed([f'{index} = {name}' for index, name in enumerate(names)], 50)}")
     return {spec.name: _array(table, spec, chosen[spec.name]) for spec in inputs}
+
+
+def layout(table: Table, labels: Sequence[str]) -> list[Any]:
+    """What two files must share to mean the same: the order of their other columns, and the words for the classes."""
+    names = [name for name in map(folded, table.columns) if name not in (*_UNNAMED, *map(folded, labels))]
+    return [names, *table.classes.values()]
 
 
 def _column(table: Table, name: str) -> int:
@@ -72,7 +87,7 @@ def _column(table: Table, name: str) -> int:
 
 def _is_row_numbers(table: Table, column: int) -> bool:
     values = table.values[:, column]
-    unnamed = folded(table.columns[column]) in ("", "unnamed: 0")
+    unnamed = folded(table.columns[column]) in _UNNAMED
     return unnamed and len(np.unique(values)) == len(values) and bool((values == values.round()).all())
 
 

@@ -31,6 +31,8 @@ class Dataset:
     fixed: int | None = None
     """The only batch size that the model takes, if there is one."""
     notes: list[str] = field(default_factory=list)
+    layout: list[object] | None = None
+    """That of the table which it came from, if any."""
 
     @property
     def rows(self) -> int:
@@ -83,7 +85,8 @@ def read_for(
         names = labels or [columns.label_input(required, ()).name, *columns.USUAL_LABELS]
         table = tables.read(path, names, decimal)
         found = columns.arrays(table, required, labels, notes)
-        return _checked(path, Dataset(found, dict.fromkeys(found, 0), notes=notes), required)
+        read = Dataset(found, dict.fromkeys(found, 0), notes=notes, layout=columns.layout(table, names))
+        return _checked(path, read, required)
     given = [spec for spec in inputs if spec.name in found]
     return _checked(path, Dataset(found, _row_axes(found, given), notes=notes), given)
 

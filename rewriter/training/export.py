@@ -138,9 +138,7 @@ def _sweep(program: Program, graph: ir.Graph) -> None:
 
 
 def _place(program: Program, name: str) -> ir.Value | None:
-    """A weight named like one of the step's own tensors gave way to it, and got the suffix `_inner`."""
-    value = program.names.get(name) or program.names.get(name.removesuffix("_inner"))
-    if value is None:
+    if (value := program.names.get(name)) is None:
         return None
     value = weights.as_initializer(program, value)
     return value if value.is_initializer() else None
@@ -152,22 +150,15 @@ def _replace(value: ir.Value, new: Any, origin: str) -> None:
     if before.shape != after.shape or (before.dtype is not after.dtype and not (before.is_float and after.is_float)):
         raise RewriterError(f"{origin} is of another model: it has {value.name!r} as {after}, not as {before}")
 
-    def read() -> Iterator[bytes]:
-        for array in tensors.arrays(new):
-            with np.errstate(all="ignore"):
-                rounded = array.astype(old.dtype.numpy().newbyteorder("<"))
-                is_wrong = (
-                    not np.isfinite(rounded).all()
-                    and (np.isnan(array) | (np.isinf(rounded) & (rounded != array))).any()
-                )
-            if is_wrong:
-                raise RewriterError(
-                    f"{origin} has values in {value.name!r} that are NaN or too large for "
-                    f"{facts.dtype_name(old.dtype)}; export an earlier state, or train with a lower --lr"
-                )
-            yield rounded.tobytes()
-
-    value.const_value = tensors.Streamed(old.dtype, old.shape, read)
+    for array in tensors.arrays(new) if after.is_float else ():
+        with np.errstate(all="ignore"):
+            lost = array[~np.isfinite(array.astype(old.dtype.numpy(), copy=False))]
+        if not np.isinf(lost).all():  # an infinity that is stored as one may be meant
+            raise RewriterError(
+                f"{origin} has values in {value.name!r} that are NaN or too large for "
+                f"{facts.dtype_name(old.dtype)}; export an earlier state, or train with a lower --lr"
+            )
+    value.const_value = tensors.converted(new, old.dtype)
 
 
 def _merged(value: ir.Value, left: Any, right: Any, origin: str) -> tensors.Streamed:

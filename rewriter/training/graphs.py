@@ -82,14 +82,10 @@ def evaluation_graph(model: ir.Model, options: Options, state: list[str], with_l
             if not loss.is_graph_output():
                 interface.add_output(job, loss)
         program.updates.clear()
-        # Without a loss, a weight that gave way to the input `labels` has its own name.
-        found = {name: program.names.get(name) or program.names.get(name.removesuffix("_inner")) for name in state}
-        stored = {name: weights.as_initializer(program, value) for name, value in found.items() if value is not None}
-        for name, value in stored.items():
-            if value.name != name:
-                program.claim(value, name)
+        stored = [weights.as_initializer(program, program.names[name]) for name in state if name in program.names]
+        for value in stored:
             interface.make_feedable(job, value)
-        return _finished(job, list(stored.values()))
+        return _finished(job, stored)
 
     return attempt(model, dataclasses.replace(options, mode="eval"), stages)
 

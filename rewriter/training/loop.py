@@ -80,7 +80,13 @@ class Run:
     def _read(self, course: Course) -> tuple[Dataset, Dataset | None]:
         found = data.read_for(self.trainer, self.plan.data, course.label, course.decimal)
         if isinstance(course.validation, str):
-            return found, data.read_for(self.trainer, course.validation, course.label, course.decimal)
+            held_out = data.read_for(self.trainer, course.validation, course.label, course.decimal)
+            if found.layout and held_out.layout and found.layout != held_out.layout:
+                raise RewriterError(
+                    f"{course.validation} must have the columns of {self.plan.data} in the same order, "
+                    "and the same words for the classes"
+                )
+            return found, held_out
         return found.split(course.validation, self.seed) if course.validation else (found, None)
 
     def complete(self) -> None:

@@ -10,7 +10,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +43,8 @@ class Table:
     lines: list[int]
     classes: dict[int, list[str]]
     """For each label column of words, those words in the order of their numbers."""
+    remarks: list[str] = field(default_factory=list)
+    """The columns that were left out, since they hold no number at all."""
 
     def place(self, row: int, column: int) -> str:
         return _place(self.path, self.lines[row], self.columns, column)
@@ -70,11 +72,18 @@ def read(path: PathLike, labels: Sequence[str], decimal: str | None = None) -> T
     decimal = decimal or _decimal_mark(path, body(), delimiter)
     wanted = set(map(folded, labels))
     words: dict[int, list[str]] = {index: [] for index, name in enumerate(header) if folded(name) in wanted}
+    remarks = _without_numbers(body(), [index for index in range(len(header)) if index not in words])
     lines, rows = [], []
     for line, cells in body():
-        _check_width(path, line, cells, header, delimiter)
+        if len(cells) > len(header):
+            hint = "; if those are decimal commas, save it with semicolons" * (delimiter == ",")
+            raise RewriterError(f"{path}, row {line} has {len(cells)} cells, but the header has {len(header)}{hint}")
+        if len(cells) == 1 < len(header) - len(remarks) and not numerals.readings(cells[0]):
+            raise RewriterError(f"{path}, row {line} holds only {cells[0][:40]!r}; delete the row")
+        cells += [""] * (len(header) - len(cells))
         for index, seen in words.items():
             seen.append(cells[index])
+        for index in (*words, *remarks):
             cells[index] = "0"
         lines.append(line)
         rows.append(_numbers(path, line, cells, header, decimal))
@@ -83,7 +92,17 @@ def read(path: PathLike, labels: Sequence[str], decimal: str | None = None) -> T
     table = Table(path, header, np.array(rows), lines, {})
     for index, seen in words.items():
         _read_labels(table, index, seen, decimal)
-    return _without_blank_columns(table)
+    kept = [index for index in range(len(header)) if index not in remarks]
+    classes = {kept.index(column): names for column, names in table.classes.items()}
+    named = [header[index] for index in remarks if header[index]]
+    return Table(path, [header[index] for index in kept], table.values[:, kept], lines, classes, named)
+
+
+def _without_numbers(rows: Iterator[Row], columns: list[int]) -> list[int]:
+    for _, cells in rows:
+        if not (columns := [i for i in columns if i >= len(cells) or not numerals.readings(cells[i])]):
+            break
+    return columns
 
 
 def _same(a: list[str], b: list[str]) -> bool:
@@ -137,7 +156,7 @@ def _find_header(path: PathLike, text: str, labels: Sequence[str]) -> tuple[str,
         with contextlib.suppress(RewriterError):
             rows += itertools.islice(_rows(path, text, delimiter), _HEADER_WITHIN)
         for (line, cells), (_, following) in zip(rows, [*rows[1:], (0, [])]):
-            cells = [re.sub(r"^#\s+", "", cells[0]), *cells[1:]]
+            cells = cells[1:] if delimiter == " " and cells[0] == "#" else [re.sub(r"^#\s+", "", cells[0]), *cells[1:]]
             fits = len(following) == len(cells) and len(cells) > 1
             if not wanted.isdisjoint(map(folded, cells)) and (fits or delimiter != " "):
                 found.append(((len(cells), fits, -line), delimiter, (line, cells)))
@@ -167,22 +186,13 @@ def _decimal_mark(path: PathLike, rows: Iterator[Row], delimiter: str) -> str:
     return "."
 
 
-def _check_width(path: PathLike, line: int, cells: list[str], header: list[str], delimiter: str) -> None:
-    if len(cells) > len(header):
-        hint = "; if those are decimal commas, save it with semicolons" * (delimiter == ",")
-        raise RewriterError(f"{path}, row {line} has {len(cells)} cells, but the header has {len(header)}{hint}")
-    if len(cells) < len(header):
-        raise RewriterError(f"{_place(path, line, header, len(cells))} is empty; fill it in, or delete the row")
-
-
 def _numbers(path: PathLike, line: int, cells: list[str], header: list[str], decimal: str) -> np.ndarray:
-    """An empty cell under an empty name is NaN."""
     if _PLAIN[decimal].fullmatch("".join(cells)):
         with contextlib.suppress(ValueError):
             row = np.array(cells if decimal == "." else [cell.replace(",", ".") for cell in cells], np.float64)
             if np.isfinite(row).all():
                 return row
-    values = [numerals.number(cell, decimal) if cell or name else np.nan for cell, name in zip(cells, header)]
+    values = [numerals.number(cell, decimal) for cell in cells]
     if None in values:
         column = values.index(None)
         raise RewriterError(f"{_place(path, line, header, column)} {_fault(cells[column], decimal)}")
@@ -210,12 +220,3 @@ def _read_labels(table: Table, column: int, cells: list[str], decimal: str) -> N
         order = {name: float(index) for index, name in enumerate(names)}
         numbers = {cell: order[key] for cell, key in keys.items()}
     table.values[:, column] = [numbers[cell] for cell in cells]
-
-
-def _without_blank_columns(table: Table) -> Table:
-    blank = np.isnan(table.values)
-    kept = np.flatnonzero(~blank.all(axis=0)).tolist()
-    for row, column in np.argwhere(blank[:, kept])[:1].tolist():
-        raise RewriterError(f"{table.place(row, kept[column])} is empty; fill it in, or delete the row")
-    classes = {kept.index(column): names for column, names in table.classes.items()}
-    return Table(table.path, [table.columns[i] for i in kept], table.values[:, kept], table.lines, classes)

@@ -1,0 +1,100 @@
+"""--lora: what it trains, its gradients, and what export makes of it."""
+
+import numpy as np
+import onnx
+import pytest
+from support import command, model, normal, run
+from training_support import WEIGHTS, assert_same, batch, classifier, nodes, stored, trainer
+
+import rewriter
+
+W = normal(4, 4)
+LAYERS = {
+    "matmul": "y = MatMul(x, w)",
+    "left": "t = Transpose(x) u = MatMul(w, t) y = Transpose(u)",
+    "transposed": "t = Transpose(w) y = MatMul(x, t)",
+    "gemm": "y = Gemm<transB=1, alpha=0.5, beta=2.0>(x, w, x)",
+    "gemm of a transpose": "t = Transpose(x) y = Gemm<transA=1>(t, w)",
+    "gemm left": "t = Gemm<transA=1, transB=1>(w, x) y = Transpose(t)",
+    "twice": "t = MatMul(x, w) y = Gemm<transB=1>(t, w)",
+    "squared": "t = MatMul(w, w) y = MatMul(x, t)",
+    "tied": "i = Constant<value_ints=[2]>() e = Gather(w, i) t = Add(x, e) y = MatMul(t, w)",
+}
+
+
+def layer(text, opset=18, domains=(), **weights):
+    return model(f"g (float[n, 4] x) => (float[n, 4] y) {{ {text} }}", opset, domains=domains, **weights)
+
+
+@pytest.mark.parametrize("text", LAYERS.values(), ids=LAYERS)
+def test_the_weight_stands_for_itself_plus_the_product_of_its_factors(text):
+    given, left, right = {"x": normal(3, 4), "labels": normal(3, 4, seed=1)}, normal(4, 2), normal(2, 4)
+    result = rewriter.apply(layer(text, w=W), loss_fn="mse", lora="w", rank=2)
+    assert result.report.wrt == ["w_lora_left", "w_lora_right"]
+    np.testing.assert_allclose(run(result, given)["y"], run(layer(text, w=W), x=given["x"])["y"], atol=1e-6)
+    got = run(result, given, w_lora_left=left, w_lora_right=right)
+    dense = run(rewriter.apply(layer(text, w=W + left @ right), loss_fn="mse"), given)
+    np.testing.assert_allclose(got["w_lora_left_grad"], dense["w_grad"] @ right.T, rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(got["w_lora_right_grad"], left.T @ dense["w_grad"], rtol=1e-4, atol=1e-4)
+
+
+def test_export_merges_and_leaves_the_rest(tmp_path):
+    trained = trainer(lora="w1", rank=2, wrt="b2", lr=0.05)
+    losses = [trained.step(batch()) for _ in range(10)]
+    weights = trained.weights()
+    assert losses[-1] < 0.7 * losses[0] and set(weights) == {"b2", "w1_lora_left", "w1_lora_right"}
+    trained.export(path := tmp_path / "tuned.onnx")
+    merged = WEIGHTS["w1"] + weights["w1_lora_left"] @ weights["w1_lora_right"]
+    assert_same(stored(path), WEIGHTS | {"w1": merged, "b2": weights["b2"]}, 1e-6)
+    assert nodes(onnx.load(path)) == nodes(classifier())
+
+
+def test_a_pattern_may_name_nodes_and_freeze_takes_weights_out():
+    source = classifier()
+    source.graph.node[2].name = "/head/Gemm"
+    assert list(rewriter.apply(source, lora="/head/*").report.adapters) == ["w2"]
+    assert list(rewriter.apply(source, lora="*", freeze="w2").report.adapters) == ["w1"]
+    for pattern in ("b1", "w3"):
+        with pytest.raises(rewriter.RewriterError, match=f"--lora '{pattern}' matches no weight of a MatMul or Gemm"):
+            rewriter.apply(source, lora=pattern)
+
+
+def test_the_seed_alone_decides_the_start():
+    first, again, other = (rewriter.apply(classifier(), lora="w*", seed=seed).to_proto() for seed in (None, 0, 1))
+    assert first == again != other
+
+
+def test_a_weight_in_a_constant_node(tmp_path):
+    source = layer("y = MatMul(x, w)")
+    source.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], value=onnx.numpy_helper.from_array(W)))
+    check_training(source, tmp_path)
+
+
+QUANTISED = {
+    "qdq": "d = DequantizeLinear(w, scale) y = MatMul(x, d)",
+    "dynamic": """q, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, w, z) f = Cast<to=1>(i)
+        both = Mul(s, scale) y = Mul(f, both)""",
+    "fused": "y = com.microsoft.DynamicQuantizeMatMul(x, w, scale)",
+}
+
+
+@pytest.mark.parametrize("text", QUANTISED.values(), ids=QUANTISED)
+def test_the_adapter_of_a_quantised_weight_is_exported_beside_it(text, tmp_path):
+    codes = (20 * W).astype(np.int8)
+    source = layer(text, 11, ["com.microsoft"], w=codes, scale=np.float32(0.05))
+    np.testing.assert_array_equal(stored(check_training(source, tmp_path))["w"], codes)
+
+
+def check_training(source, folder):
+    given = {"x": normal(8, 4), "labels": normal(8, 4) @ (W + 0.5)}
+    onnx.save(source, folder / "m.onnx")
+    trained = trainer(folder / "m.onnx", loss_fn="mse", lora="w", rank=2, lr=0.05)
+    losses = [trained.step(given) for _ in range(30)]
+    assert losses[-1] < 0.2 * losses[0]
+    trained.save(folder / "saved")
+    path = folder / "tuned.onnx"
+    assert command("export", folder / "m.onnx", folder / "saved", "-o", path).status == 0
+    onnx.checker.check_model(tuned := onnx.load(path), full_check=True)
+    assert (tuned.opset_import, tuned.graph.input) == (source.opset_import, source.graph.input)
+    np.testing.assert_allclose(run(tuned, x=given["x"])["y"], trained.predict(given)["y"], atol=1e-5)
+    return path
