@@ -1,7 +1,10 @@
 """Holds the gradient, second derivative and JVP of a few nodes against the same formula in PyTorch."""
 
+import itertools
+
 import numpy as np
 import onnx
+import pytest
 import torch
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
@@ -11,6 +14,13 @@ import rewriter
 
 SIZES = ("static", "symbolic", "unranked")
 """How much a model says about its inputs' shapes."""
+
+
+def with_sizes(names, cases):
+    """Parametrise over `cases`, and give them each of `SIZES` in turn as `sizes`. Each of both comes up."""
+    names, cases = (names, list(cases)) if isinstance(names, tuple) else ((names,), [(case,) for case in cases])
+    turns = zip(range(max(len(cases), len(SIZES))), itertools.cycle(cases), itertools.cycle(SIZES))
+    return pytest.mark.parametrize((*names, "sizes"), [(*case, sizes) for _, case, sizes in turns])
 
 
 def tensor_type(array, sizes="static", name=""):

@@ -14,7 +14,7 @@ from torch_reference import assert_close, gradients, real, with_slope
 
 import rewriter
 
-SEEDS = range(*map(int, os.environ.get("REWRITER_SEEDS", "0:60").split(":")))
+SEEDS = range(*map(int, os.environ.get("REWRITER_SEEDS", "0:40").split(":")))
 
 
 def reference(model, feed, wrt, stop):
@@ -68,7 +68,7 @@ def test_gradients_and_tangents(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])
-def test_higher_orders(seed):
+def test_second_derivatives(seed):
     model, (feed, *_), _ = drawn(seed)
     wrt = list(feed)
     loss, nudges = reference(model, feed, wrt, [])

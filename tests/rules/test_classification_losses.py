@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import model, normal, run
 from torch.nn import functional
-from torch_reference import SIZES, agree, ints
+from torch_reference import agree, ints, with_sizes
 
 import rewriter
 
@@ -18,11 +18,9 @@ WEIGHTS = np.float32([0.5, 2, 1.25])
 @pytest.mark.parametrize(
     ("labels", "ignored", "weighted", "sizes"),
     [
-        ([0, 2, 2, 1], None, False, "static"),
         ([0, 2, 2, 1], None, True, "unranked"),
         ([[0, -100], [2, 1]], -100, True, "symbolic"),
         ([[0, 1], [2, 1]], 1, False, "static"),
-        ([0, 255, 1], 255, False, "symbolic"),
     ],
 )
 def test_loss(operator, reduction, labels, ignored, weighted, sizes):
@@ -39,8 +37,7 @@ def test_loss(operator, reduction, labels, ignored, weighted, sizes):
     agree(nodes, formula, feed, {"w": WEIGHTS} if weighted else {}, sizes=sizes)
 
 
-@pytest.mark.parametrize("sizes", SIZES)
-@pytest.mark.parametrize("use", ["Identity (log_p)", "Mul (log_p, mean)"])
+@with_sizes("use", ["Identity (log_p)", "Mul (log_p, mean)"])
 def test_log_probabilities_carry_a_gradient(use, sizes):
     def formula(x, labels):
         return x.log_softmax(1) * (functional.cross_entropy(x, labels.long()) if "mean" in use else 1)

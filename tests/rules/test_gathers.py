@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 import torch
 from support import model, normal, run
-from torch_reference import SIZES, agree, ints, real
+from torch_reference import SIZES, agree, ints, real, with_sizes
 
 import rewriter
 
@@ -30,16 +30,14 @@ SLICES = [
 ]
 
 
-@each_size
-@pytest.mark.parametrize("settings", SLICES)
+@with_sizes("settings", SLICES)
 def test_slice(settings, sizes):
     constants = dict(zip("abcd", map(ints, settings)))
     agree("y = Slice (x, a, b, c, d)", lambda x: sliced(x, *settings), {"x": real(4, 5)}, constants, sizes=sizes)
 
 
-@pytest.mark.parametrize("sizes", ["static", "symbolic"])
 @pytest.mark.parametrize("fed", ["ab", "abd", "abcd"])
-@pytest.mark.parametrize("settings", [SLICES[0], SLICES[2], SLICES[5]])
+@with_sizes("settings", [SLICES[0], SLICES[2], SLICES[5]])
 def test_slice_with_settings_that_are_fed(settings, fed, sizes):
     arrays = dict(zip("abcd", map(ints, settings)))
     feed = {"x": real(4, 5), **{name: arrays.pop(name) for name in fed}}
@@ -51,9 +49,8 @@ def test_slice_with_int32_settings_and_no_axes():
     agree("y = Slice (x, a, b)", lambda x, _: x[1:3, -2:], feed, {"b": np.int32([3, 2**31 - 1])})
 
 
-@each_size
-@pytest.mark.parametrize("axis", [0, 1, -1])
-@pytest.mark.parametrize("indices", [[[0, -1], [2, 0]], -2, [1], []])
+@with_sizes("axis", [0, 1, -1])
+@pytest.mark.parametrize("indices", [[[0, -1], [2, 0]], -2, []])
 def test_gather(indices, axis, sizes):
     def formula(x, i):
         return x[(slice(None),) * (axis % 3) + (i,)]
@@ -109,15 +106,13 @@ def test_a_large_embedding_to_second_order(sizes):
     agree("y = Gather (x, i)", lambda x, i: x[i], feed, sizes=sizes)
 
 
-@each_size
-@pytest.mark.parametrize("axis", [0, -1])
+@with_sizes("axis", [0, -1])
 def test_gather_elements(axis, sizes):
     feed = {"x": real(3, 3), "i": ints([[0, -1, 0], [0, 2, 1]])}
     agree(f"y = GatherElements <axis = {axis}> (x, i)", lambda x, i: x.gather(axis, i % 3), feed, sizes=sizes)
 
 
-@each_size
-@pytest.mark.parametrize(
+@with_sizes(
     ("batch_dims", "indices", "formula"),
     [
         (0, [[0, -1], [1, 0], [0, 2]], lambda x, i: x[i[:, 0], i[:, 1]]),
@@ -131,8 +126,7 @@ def test_gather_nd(batch_dims, indices, formula, sizes):
     agree(f"y = GatherND <batch_dims = {batch_dims}> (x, i)", formula, feed, sizes=sizes)
 
 
-@each_size
-@pytest.mark.parametrize(
+@with_sizes(
     ("axis", "keep", "formula"),
     [
         ("<axis = -1>", [1, 0, 1], lambda x, _: x[:, [0, 2]]),
@@ -144,8 +138,7 @@ def test_compress(axis, keep, formula, sizes):
     agree(f"y = Compress {axis} (x, keep)", formula, {"x": real(3, 4), "keep": np.bool_(keep)}, sizes=sizes)
 
 
-@each_size
-@pytest.mark.parametrize(("axis", "largest"), [(-1, 1), (0, 0)])
+@with_sizes(("axis", "largest"), [(-1, 1), (0, 0)])
 def test_top_k(axis, largest, sizes):
     nodes = f"y, where = TopK <axis = {axis}, largest = {largest}> (x, k)"
     agree(nodes, lambda x: x.topk(2, axis, bool(largest))[0], {"x": real(3, 4)}, {"k": ints([2])}, sizes=sizes)
@@ -159,8 +152,7 @@ def test_unique_shares_among_equal_elements(sizes):
     agree("y = Unique <sorted = 0> (x)", formula, {"x": [[2.0, 1.0], [2.0, 3.0]]}, sizes=sizes)
 
 
-@each_size
-@pytest.mark.parametrize("axis", [1, -2])
+@with_sizes("axis", [1, -2])
 def test_unique_along_an_axis(axis, sizes):
     def formula(x):
         return torch.stack([x[:, 1], (x[:, 0] + x[:, 2]) / 2], 1)

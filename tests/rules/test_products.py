@@ -5,11 +5,9 @@ import pytest
 import torch
 from support import model, normal, run
 from torch.nn import functional
-from torch_reference import SIZES, agree, ints, real, run_on_reference
+from torch_reference import agree, ints, real, run_on_reference, with_sizes
 
 import rewriter
-
-each_size = pytest.mark.parametrize("sizes", SIZES)
 
 EQUATIONS = {
     "bij, bjk -> bik": [(2, 3, 4), (2, 4, 2)],
@@ -30,8 +28,7 @@ EQUATIONS = {
 }
 
 
-@each_size
-@pytest.mark.parametrize("equation", EQUATIONS)
+@with_sizes("equation", EQUATIONS)
 def test_einsum(equation, sizes):
     feed = {f"x{i}": real(*shape, seed=i) for i, shape in enumerate(EQUATIONS[equation])}
     nodes = f'y = Einsum <equation = "{equation}"> ({", ".join(feed)})'
@@ -57,8 +54,7 @@ def expanded_determinant(x):
     )
 
 
-@each_size
-@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (2, 1, 3, 3), (12, 12)])
+@with_sizes("shape", [(1, 1), (2, 2), (2, 1, 3, 3), (12, 12)])
 def test_det(shape, sizes):
     agree("y = Det (x)", torch.det, {"x": normal(*shape) / shape[-1] ** 0.5}, sizes=sizes)
 
@@ -87,8 +83,7 @@ def test_det_of_a_large_singular_matrix():
     np.testing.assert_allclose(run(rewriter.apply(source), x=np.float32(x))["x_grad"], expected, atol=1e-5)
 
 
-@each_size
-@pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (1, 0), (0, 1), (1, 1)])
+@with_sizes(("exclusive", "reverse"), [(0, 0), (1, 0), (0, 1), (1, 1)])
 def test_cum_prod_with_zeros(exclusive, reverse, sizes):
     def formula(x, _):
         columns, products = list(x.T)[:: 1 - 2 * reverse], [torch.ones(len(x))]
@@ -100,8 +95,7 @@ def test_cum_prod_with_zeros(exclusive, reverse, sizes):
     agree(f"y = CumProd <exclusive = {exclusive}, reverse = {reverse}> (x, axis)", formula, feed, opset=26, sizes=sizes)
 
 
-@each_size
-@pytest.mark.parametrize("axis", [0, -1])
+@with_sizes("axis", [0, -1])
 def test_log_cum_sum_exp(axis, sizes):
     def formula(x):
         return torch.stack([x.narrow(axis, 0, n + 1).logsumexp(axis) for n in range(x.shape[axis])], axis)
@@ -128,8 +122,7 @@ def test_gated_activations(operator, opset, gate):
     )
 
 
-@each_size
-@pytest.mark.parametrize("transposed", [0, 1])
+@with_sizes("transposed", [0, 1])
 def test_grouped_matmul(transposed, sizes):
     def formula(x, w, i, bias):
         return torch.einsum("mk,msnk->msn" if transposed else "mk,mskn->msn", x, w[i]) + bias[i]

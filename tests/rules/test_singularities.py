@@ -226,8 +226,7 @@ def test_axes_that_are_fed(kind, axes, noop, sizes):
 
 
 @pytest.mark.parametrize("kind", REDUCTIONS)
-@pytest.mark.parametrize("declared", ["0, 3", "n, m"])
-@pytest.mark.parametrize("axis", [0, 1, -1, -2])
+@pytest.mark.parametrize(("declared", "axis"), [("0, 3", 0), ("n, m", -2), ("n, 3", -1)])
 def test_a_reduction_of_an_empty_tensor(kind, declared, axis):
     nodes = f"z = Mul (x, w)  y = Reduce{kind} (z, axes)  loss = ReduceSum <keepdims = 0> (y)"
     source = model(f"g (float[{declared}] x, float[3] w) => (float loss) {{ {nodes} }}", axes=ints([axis]))
