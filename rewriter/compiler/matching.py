@@ -54,7 +54,7 @@ def _operator_id(text: str) -> schemas.OperatorId:
 
 
 def has_focus(pattern: tree.Pattern) -> bool:
-    if isinstance(pattern, tree.NodePattern):
+    if type(pattern) is tree.NodePattern:
         return any(map(has_focus, pattern.inputs)) or any(has_focus(named.pattern) for named in pattern.named)
     return isinstance(pattern, tree.Capture) and pattern.focus
 
@@ -64,7 +64,10 @@ def match_node(
 ) -> Mismatch | None:
     """With `edge`, the focus must be at that input of `node`, or under it."""
     identity = (node.domain, node.op_type)
-    if not any(name.text == ANY_OPERATOR or _operator_id(name.text) == identity for name in pattern.operators):
+    for name in pattern.operators:
+        if _operator_id(name.text) == identity or name.text == ANY_OPERATOR:
+            break
+    else:
         return Mismatch(pattern.span, f"the operator is {operator_text(*identity)}")
     signature, inputs = op.program.signature(node), node.inputs
     placed = _place(pattern, inputs, edge, found)
@@ -79,7 +82,7 @@ def match_node(
     if edge is not None and not (edge in placed and has_focus(placed[edge])):
         return Mismatch(pattern.span, f"its '@' is not at input {edge}")
     for index, part in placed.items():
-        if isinstance(part, tree.Capture) and part.rest:
+        if type(part) is tree.Capture and part.rest:
             continue
         if failure := _match_input(op, part, node, index, found, index in by_name):
             return failure
@@ -93,7 +96,7 @@ def _place(
 ) -> dict[int, tree.Pattern] | Mismatch:
     """Which part of the pattern stands at which input."""
     parts = pattern.inputs
-    rests = [i for i, part in enumerate(parts) if isinstance(part, tree.Capture) and part.rest]
+    rests = [i for i, part in enumerate(parts) if type(part) is tree.Capture and part.rest]
     if not rests:
         return dict(enumerate(parts))
     spare = len(inputs) - len(parts) + len(rests)

@@ -48,6 +48,19 @@ class Rule:
         return any(isinstance(part, tree.NodePattern) and has_focus(part) for part in parts)
 
     @functools.cached_property
+    def _fixed_edge(self) -> int | None:
+        for index, part in enumerate(self.pattern.inputs):
+            if isinstance(part, tree.Capture) and part.rest:
+                break
+            if has_focus(part):
+                return index
+        return None
+
+    def may_serve(self, edge: int) -> bool:
+        """A quick test, before matching, of whether the focus can be at or under this input."""
+        return self._fixed_edge in (None, edge)
+
+    @functools.cached_property
     def guard(self) -> Code | None:
         return self.syntax.guard and compile_expression(self.syntax.guard, self.resolve)
 

@@ -112,7 +112,9 @@ def matches(
     engine: Engine, rules: Sequence[Rule], node: ir.Node, edge: int | None = None, gradients: Gradients | None = None
 ) -> Iterator[Match]:
     for rule in rules:
-        if isinstance(found := attempt(engine, rule, node, edge, gradients), Found):
+        if (edge is None or rule.may_serve(edge)) and isinstance(
+            found := attempt(engine, rule, node, edge, gradients), Found
+        ):
             yield Match(rule, node, found)
 
 

@@ -63,11 +63,12 @@ def of_tensor(tensor: Any, with_content: bool = True) -> Fact:
 
 def declared(value: ir.Value | ir.TypeAndShape) -> Fact:
     """What a file says of a value. Named sizes come as strings; anonymous and negative ones as None."""
-    kind, containers = value.type, []
-    while isinstance(kind, ir.SequenceType | ir.OptionalType):
+    kind: Any = value.type
+    containers = []
+    while type(kind) in (ir.SequenceType, ir.OptionalType):
         containers.append("sequence" if isinstance(kind, ir.SequenceType) else "optional")
         kind = kind.elem_type
-    dtype = (kind.dtype or None) if isinstance(kind, ir.TensorType | ir.SparseTensorType) else None
+    dtype = (kind.dtype or None) if type(kind) in (ir.TensorType, ir.SparseTensorType) else None
     shape = None if value.shape is None else tuple(_declared_size(size) for size in value.shape)
     return Fact(dtype, shape, None, tuple(containers))
 

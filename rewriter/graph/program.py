@@ -71,6 +71,7 @@ class Program:
         self.emitted: list[ir.Node] = []
         self.spare_outputs: dict[ir.Node, int] = {}
         """Nodes that were given optional outputs on trial, with the number that they had."""
+        self._signatures: dict[tuple[str, str, int | None], Signature] = {}
         self._moved: dict[ir.Value, ir.Value] = {}
         self._serials: dict[str, int] = {}
         self._unknowns = 0
@@ -87,7 +88,10 @@ class Program:
         return node.version or self.model.opset_imports.get(node.domain, 1)
 
     def signature(self, node: ir.Node) -> Signature:
-        return self.signature_of(node.domain, node.op_type, self.version(node))
+        key = node.domain, node.op_type, node.version or self.opset
+        if (found := self._signatures.get(key)) is None:
+            found = self._signatures[key] = self.signature_of(node.domain, node.op_type, self.version(node))
+        return found
 
     def signature_of(self, domain: str, name: str, version: int) -> Signature:
         return schemas.standard(domain, name, version) or self.operators.get((domain, name), schemas.UNDECLARED)
