@@ -56,7 +56,7 @@ def _pool(node: Operands) -> Shapes:
 def _conv_transpose(node: Operands) -> Shapes:
     weight = node.shape(1)
     windows = zip(_windows(node, weight[2:]), node.static("output_padding", [0] * len(weight)))
-    spatial = []
+    spatial: list[Any] = []
     for (n, reach, stride, before, after), extra in windows:
         if not _is_same_padded(node):
             spatial.append(length(sizes.plain(stride * (n - 1) + reach + extra - before - after)))

@@ -179,9 +179,11 @@ def _squeeze(node: Operands) -> Shapes:
 
 
 def _reduce(node: Operands) -> Shapes:
-    """Only the rank, for axes that are chosen at run time."""
+    """Only the rank, where the axes are chosen at run time or the operand's rank is not known."""
     if node.static("keepdims"):
         return [[None] * len(node.shape())]
+    if not node.entries("axes") and not node.static("noop_with_empty_axes"):
+        return [[]]
     return _squeeze(node)
 
 

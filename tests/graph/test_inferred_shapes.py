@@ -272,3 +272,10 @@ def test_onnx_operator_tests_with_symbolic_sizes():
                 faults.append(f"{case.name}: {fault}")
     assert not faults
     assert predicted > 1000
+
+
+def test_full_reduction_of_an_unknown_rank_is_a_scalar():
+    proto = model("g (float[N] x, int64[R] sizes) => (float y) { t = Reshape(x, sizes) y = ReduceSum<keepdims=0>(t) }")
+    proto.graph.output[0].type.tensor_type.ClearField("shape")
+    facts = inferred(proto)
+    assert (facts["t"].shape, facts["y"].shape) == (None, ())

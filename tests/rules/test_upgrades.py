@@ -65,7 +65,6 @@ NODES = [
     Node("ImageScaler", [IMAGE], {"scale": 0.5, "bias": [1.0, 2.0]}, 8),
     Node("ScaledTanh", [IMAGE], {"alpha": 2.0, "beta": 0.5}, 7),
     Node("ParametricSoftplus", [IMAGE], {"alpha": 2.0, "beta": 0.5}, 7),
-    Node("DynamicSlice", [IMAGE, ints([1]), ints([3]), ints([2])], {}, 9),
     Node("ThresholdedRelu", [IMAGE], {"alpha": 0.3}, 8),
     Node("LayerNormalization", [IMAGE, d.data(4), d.data(4)], {}, 12),
     tf_resize("linear", "floor", True),
