@@ -46,7 +46,9 @@ def backward(model, feed, values, wrt=None):
 
 
 def slope(evaluate, feed, seeds, name, direction, step):
-    up, down = (evaluate({**feed, name: np.asarray(feed[name] + s * direction, feed[name].dtype)}) for s in (step, -step))
+    up, down = (
+        evaluate({**feed, name: np.asarray(feed[name] + s * direction, feed[name].dtype)}) for s in (step, -step)
+    )
     return sum((seed * (np.float64(up[key]) - down[key])).sum() for key, seed in seeds.items()) / (2 * step)
 
 
@@ -61,7 +63,9 @@ def assert_right(model, feed, wrt=None, reference=False, step=2e-3):
         direction = normal(*feed[name].shape, seed=99)
         wanted = slope(evaluate, feed, seeds, name, direction, step)
         assert found[f"{name}_grad"].shape == feed[name].shape
-        np.testing.assert_allclose((found[f"{name}_grad"] * direction).sum(), wanted, rtol=1e-2, atol=3e-3, err_msg=name)
+        np.testing.assert_allclose(
+            (found[f"{name}_grad"] * direction).sum(), wanted, rtol=1e-2, atol=3e-3, err_msg=name
+        )
     return found
 
 
@@ -90,7 +94,9 @@ def assert_higher_orders(model, feed, wrt=None):
     found = run(twice, feed, **{twice.report.seeds[name]: seed for name, seed in second_seeds.items()})
     for name, direction in directions.items():
         wanted = slope(evaluate, feed, second_seeds, name, direction, 2e-3)
-        np.testing.assert_allclose((found[twice.report.gradients[name]] * direction).sum(), wanted, rtol=2e-2, atol=1e-2)
+        np.testing.assert_allclose(
+            (found[twice.report.gradients[name]] * direction).sum(), wanted, rtol=2e-2, atol=1e-2
+        )
 
 
 def operators(model):

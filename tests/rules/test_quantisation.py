@@ -8,6 +8,7 @@ import torch
 from layer_support import assert_higher_orders, assert_right, one_node, operators
 from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from support import model, normal, run
 
 import rewriter
@@ -146,7 +147,8 @@ def test_integer_operators_give_the_gradient_of_their_pairs(per_channel, tmp_pat
 def test_dynamic_quantisation(per_channel, tmp_path):
     options = {"per_channel": per_channel, "weight_type": quantization.QuantType.QUInt8}
     quantization.quantize_dynamic(network(), tmp_path / "q.onnx", **options)
-    assert {"ConvInteger", "MatMulInteger"} <= operators(quantised := onnx.load(tmp_path / "q.onnx"))
+    quantised = onnx.load(tmp_path / "q.onnx")
+    assert {"ConvInteger", "MatMulInteger"} <= operators(quantised)
     assert_resembles(quantised, network(), FEED)
     assert sorted(rewriter.apply(quantised).report.wrt) == ["b1", "b4"]
 
@@ -164,7 +166,8 @@ def test_a_dynamically_quantised_lstm(tmp_path):
         return model(text, w=0.4 * normal(1, 16, 8), r=0.4 * normal(1, 16, 4))
 
     quantization.quantize_dynamic(original(), tmp_path / "q.onnx", per_channel=True, reduce_range=True)
-    assert "DynamicQuantizeLSTM" in operators(quantised := onnx.load(tmp_path / "q.onnx"))
+    quantised = onnx.load(tmp_path / "q.onnx")
+    assert "DynamicQuantizeLSTM" in operators(quantised)
     assert_resembles(quantised, original(), {"x": normal(4, 2, 8)}, 0.99)
 
 
@@ -209,6 +212,18 @@ def test_matmul_n_bits_with_groups():
     assert_right(*n_bits(4, "none", np.arange(48, dtype=np.int32) % 3, k=48), step=1e-2)
 
 
+@pytest.mark.parametrize("form", ["QOperator", "QDQ"])
+def test_four_bit_weights_from_onnxruntimes_quantiser(form):
+    """A runtime that fused the backward product into an integer kernel would round the gradient."""
+    source = model("g (float[n, 64] x) => (float[n, 32] y) { y = MatMul(x, w) }", opset=21, w=normal(64, 32))
+    quantiser = MatMulNBitsQuantizer(source, block_size=32, quant_format=quantization.QuantFormat[form])
+    quantiser.process()
+    quantised, g = quantiser.model.model, normal(64, 32, seed=1)
+    found = run(rewriter.apply(quantised), x=np.eye(64, dtype=np.float32), y_grad=g)
+    np.testing.assert_allclose(found["x_grad"], g @ found["y"].T, atol=1e-4)
+    np.testing.assert_allclose(found["y"], normal(64, 32), atol=0.3)
+
+
 def test_higher_orders_of_matmul_n_bits():
     assert_higher_orders(*n_bits(4, "packed"), wrt=["i0", "i2"])
 
@@ -233,3 +248,20 @@ def test_an_unknown_path_through_the_integers_is_refused():
     }"""
     with pytest.raises(rewriter.RewriterError, match="quantised"):
         rewriter.apply(model(text, scale=np.float32(0.1)), wrt=["x"])
+
+
+def test_quantised_minilm_has_the_gradients_of_the_float_model():
+    hub = pytest.importorskip("huggingface_hub")
+    paths = [
+        hub.try_to_load_from_cache("Xenova/all-MiniLM-L6-v2", f"onnx/model{end}.onnx") for end in ("_quantized", "")
+    ]
+    if not all(isinstance(path, str) for path in paths):
+        pytest.skip("Xenova/all-MiniLM-L6-v2 is not in the Hugging Face cache")
+    ids = np.int64([[101, 1996, 4937, 2938, 2006, 1996, 13523, 102], [101, 2073, 2003, 1996, 7205, 3345, 2276, 102]])
+    feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    feed["last_hidden_state_grad"] = normal(2, 1, 384).repeat(8, axis=1)
+    found, wanted = (run(rewriter.apply(path, wrt=["*LayerNorm.weight"]), feed) for path in paths)
+    assert len(found) == 14
+    for name in found:
+        a, b = found[name].ravel(), wanted[name].ravel()
+        assert a @ b / np.linalg.norm(a) / np.linalg.norm(b) > 0.9, name

@@ -7,6 +7,7 @@ import onnx
 import pytest
 import torch
 from layer_support import assert_higher_orders, assert_right, backward, evaluator, one_node, operators
+from support import model as parsed
 from support import normal, run
 
 import rewriter
@@ -21,7 +22,9 @@ def layer(kind, lengths=None, peepholes=False, bare=False, steps=4, dtype=np.flo
     shapes += [(*state, width)] * (1 + (kind == "LSTM")) + [(ways, 3 * width)] * peepholes
     inputs = [0.6 * normal(*shape, seed=i, dtype=dtype) for i, shape in enumerate(shapes)]
     inputs.insert(4, lengths and np.int32(lengths))
-    return one_node(kind, inputs[:3] if bare else inputs, outputs or 2 + (kind == "LSTM"), hidden_size=width, **settings)
+    return one_node(
+        kind, inputs[:3] if bare else inputs, outputs or 2 + (kind == "LSTM"), hidden_size=width, **settings
+    )
 
 
 @pytest.mark.parametrize("kind", GATES)
@@ -62,15 +65,7 @@ def test_agrees_with_the_kernel(kind, form):
         ),
         ("RNN", {"activations": ["Relu"]}),
         ("RNN", {"activations": ["ThresholdedRelu"], "activation_alpha": [0.1]}),
-        (
-            "RNN",
-            {
-                "direction": "bidirectional",
-                "activations": ["Tanh", "LeakyRelu"],
-                "activation_alpha": [0.0, 0.3],
-                "activation_beta": [0.0, 0.0],
-            },
-        ),
+        ("RNN", {"direction": "bidirectional", "activations": ["Tanh", "LeakyRelu"], "activation_alpha": [0.3]}),
     ],
     ids=str,
 )
@@ -82,6 +77,44 @@ def test_variants_of_the_cells(kind, form):
 def test_batch_first_in_float64(kind):
     model, feed = layer(kind, layout=1, direction="bidirectional", dtype=np.float64, symbolic=True)
     assert_right(model, feed, reference=True, step=1e-6)
+
+
+@pytest.mark.parametrize("kind", GATES)
+def test_an_input_without_steps(kind):
+    model, feed = layer(kind, steps=0, symbolic=True)
+    shapes = [(0, 1, 3, 2), (1, 3, 2), (1, 3, 2)]
+    found, _ = backward(model, feed, {v.name: normal(*shape) for v, shape in zip(model.graph.output, shapes)})
+    assert found["o0"].shape == shapes[0]
+    for name, array in feed.items():
+        np.testing.assert_array_equal(found[f"{name}_grad"], np.zeros_like(array), strict=True)
+
+
+def test_an_input_of_unknown_rank():
+    model, feed = layer("LSTM")
+    wanted, _ = backward(model, feed, values := evaluator(model)(feed))
+    model.graph.node[0].input[0] = "x"
+    model.graph.node.insert(0, onnx.helper.make_node("Squeeze", ["wide"], ["x"]))
+    model.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("wide", 1, list("abcd")))
+    for output in model.graph.output:
+        output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, 1, values[output.name].shape))
+    feed["wide"] = feed.pop("i0")[None]
+    np.testing.assert_allclose(backward(model, feed, values)[0]["wide_grad"][0], wanted["i0_grad"], atol=1e-6)
+
+
+def test_nested_gradient_nodes():
+    text = """g (float[3, 1, 2] x) => (float[3, 1, 2] first, float[3, 1, 2] second) {
+        a = LSTM<hidden_size=2>(x, w, r)
+        b = GRU<hidden_size=2, linear_before_reset=1>(x, v, q)
+        c = Mul(a, b)
+        y = ReduceSum<keepdims=0>(c)
+        first = ai.onnx.preview.training.Gradient<xs=["x"], y="y">(x)
+        total = ReduceSum<keepdims=0>(first)
+        second = ai.onnx.preview.training.Gradient<xs=["x"], y="total">(x)
+    }"""
+    weights = {name: normal(1, 2 * gates, 2, seed=ord(name)) for name, gates in zip("wrvq", (4, 4, 3, 3))}
+    result, x = rewriter.apply(parsed(text, domains=["ai.onnx.preview.training"], **weights)), normal(3, 1, 2)
+    up, down = (run(result, x=x + step)["first"] for step in (0.01, -0.01))
+    np.testing.assert_allclose(run(result, x=x)["second"], (up - down) / 0.02, atol=1e-3)
 
 
 @pytest.mark.parametrize("form", [{}, {"peepholes": True}])
@@ -96,7 +129,13 @@ def test_padding_may_hold_anything(form):
 
 @pytest.mark.parametrize(
     ("kind", "form"),
-    [("RNN", {}), ("GRU", {"linear_before_reset": 1}), ("LSTM", {"lengths": [4, 1, 2]}), ("LSTM", {"peepholes": True})],
+    [
+        ("RNN", {}),
+        ("GRU", {}),
+        ("GRU", {"linear_before_reset": 1}),
+        ("LSTM", {"lengths": [4, 1, 2]}),
+        ("LSTM", {"peepholes": True}),
+    ],
 )
 def test_higher_orders(kind, form):
     assert_higher_orders(*layer(kind, **form))
