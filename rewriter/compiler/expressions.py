@@ -163,12 +163,12 @@ def _binary(sign: str, left: Code, right: Code) -> Code:
 
     def logical(op: Context, env: Bindings) -> Any:
         a = left(op, env)
-        if not isinstance(a, ir.Value) and (a := values.condition_of(a)) is (sign == "or"):
+        if type(a) is not ir.Value and (a := values.condition_of(a)) is (sign == "or"):
             return a
         b = right(op, env)
-        if isinstance(a, bool) and isinstance(b, ir.Value):
+        if isinstance(a, bool) and type(b) is ir.Value:
             return b
-        if isinstance(a, ir.Value):
+        if type(a) is ir.Value:
             return op(sign.capitalize(), a, b)
         return (values.conjunction if sign == "and" else values.disjunction)([a, values.condition_of(b)])
 
@@ -227,7 +227,8 @@ def _question(name: str, argument: Code) -> Code:
                 return values.truth(value)
         except Unknown:
             return False
-        return not any(isinstance(entry, Size | ir.Value | values.Undecided) for entry in literals.flat(value))
+        values.charge_for(op, [value])
+        return not any(type(entry) in (Size, ir.Value, values.Undecided) for entry in literals.flat(value))
 
     return run
 
@@ -248,7 +249,8 @@ def _call(name: str, arguments: Arguments, resolve: Resolver) -> Code:
             return definition(op, *given, **named)
         if builtin is None:
             raise Fault(f"{name} is {shown(local)}, not a function")
-        op.charge(1 + sum(len(item) for item in given if isinstance(item, list | str)) // 4)
+        op.charge(1)
+        values.charge_for(op, () if name == "len" else (*given, *named.values()))
         try:
             return builtin(op, *given, **named)
         except TypeError:
@@ -271,6 +273,7 @@ def _emit(operator: str, arguments: Arguments, outputs: int) -> Code:
         if not 0 < count <= literals.LONGEST_LIST:
             raise Fault(f"a node cannot have {count} outputs")
         op.charge(20 + count)
+        values.charge_for(op, (*given, *named.values()))
         result = op.call_op(name, given, named, domain=domain, outputs=count)
         return [result] if stated is not None and not isinstance(result, list) else result
 
@@ -325,7 +328,7 @@ def _match(subject: Code, arms: list[tuple[tree.Pattern, Code | None, Code]]) ->
             elif isinstance(pattern, tree.OneOf):
                 if not any(values.truth(values.equal(op, value, literal)) for literal in pattern.values):
                     continue
-            elif not isinstance(value, ir.Value) or matching.match_value(op, pattern, op.program.current(value), found):
+            elif type(value) is not ir.Value or matching.match_value(op, pattern, op.program.current(value), found):
                 continue
             if guard is None or holds(op, guard, env | found.bindings):
                 found.bind_outputs(op)
@@ -355,7 +358,7 @@ def _statement(statement: tree.Let | tree.Next | tree.Note, sub: Callable[..., C
             op.notes[text] = op.notes.get(text, 0) + 1
         else:
             target = env.get(statement.target.name)
-            if not (isinstance(target, ir.Value) and builtins.FUNCTIONS["stored"](op, target)):
+            if not (type(target) is ir.Value and builtins.FUNCTIONS["stored"](op, target)):
                 raise Fault(f"`next` updates an initializer or an input, and {statement.target.name} is neither")
             if op.graph is not op.program.graph:
                 raise Fault("a stored tensor cannot be updated inside the body of If, Loop or Scan")

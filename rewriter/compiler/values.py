@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from rewriter.graph.sizes import Dim, Size
 
 BOOL = ir.DataType.BOOL
 _LARGEST_INTEGER = 1 << 128
+_LONGEST_FORMULA = 50_000
 _ARITHMETIC = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "%": "Mod", "**": "Pow"}
 _COMPARISONS = {"==": "Equal", "<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"}
 _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
@@ -50,7 +51,7 @@ def flag(condition: bool | Undecided) -> Dim:
 
 def condition_of(value: Any) -> bool | Undecided:
     """Zero, `none` and empty lists are false."""
-    if isinstance(value, ir.Value):
+    if type(value) is ir.Value:
         raise Unknown("a tensor's value is not known before the model runs; choose with Where")
     if isinstance(value, Size):
         return negation(equal_sizes(value, 0))
@@ -91,18 +92,20 @@ def equal_sizes(a: Dim, b: Dim) -> bool | Undecided:
 
 
 def equal(op: Context, a: Any, b: Any) -> bool | Undecided:
+    if type(a) is int and type(b) is int:
+        return a == b
     if isinstance(a, list) and isinstance(b, list):
         op.charge(len(a))
         return len(a) == len(b) and conjunction([equal(op, x, y) for x, y in zip(a, b)])
     if isinstance(a, int | Size) and isinstance(b, int | Size) and Size in (type(a), type(b)):
         return equal_sizes(a, b)
-    if isinstance(a, ir.Value) != isinstance(b, ir.Value) and None not in (a, b):
+    if (type(a) is ir.Value) != (type(b) is ir.Value) and None not in (a, b):
         raise Unknown("a tensor's value is not known before the model runs")
     return bool(a == b)
 
 
 def sequence(value: Any) -> list[Any]:
-    if isinstance(value, ir.Value):
+    if type(value) is ir.Value:
         raise Unknown("a list is needed here, but this tensor's entries are not known before the model runs")
     if not isinstance(value, list | str):
         raise Fault(f"expected a list, got {shown(value)}")
@@ -110,7 +113,7 @@ def sequence(value: Any) -> list[Any]:
 
 
 def integer(value: Any) -> int:
-    if isinstance(value, Size | ir.Value):
+    if type(value) in (Size, ir.Value):
         raise Unknown("this number must be known before the model runs")
     if not isinstance(value, int):
         raise Fault(f"expected an integer, got {shown(value)}")
@@ -123,8 +126,19 @@ def check_length(op: Context, length: int) -> None:
     op.charge(max(0, length) // 4)
 
 
+def charge_for(op: Context, operands: Iterable[Any]) -> None:
+    """Handing lists to a builtin or an operator costs by their length, that of the lists inside them included."""
+    level, count = [item for item in operands if isinstance(item, list | str)], 0
+    while level:
+        if (count := count + sum(map(len, level))) > 2 * LONGEST_LIST:
+            break
+        level = [item for items in level if isinstance(items, list) for item in items if isinstance(item, list)]
+    op.charge(min(count, 2 * LONGEST_LIST) // 4)
+
+
 def unary(op: Context, sign: str, value: Any) -> Any:
-    if isinstance(value, ir.Value):
+    if type(value) is ir.Value:
+        op.charge(20)
         return op("Neg" if sign == "-" else "Not", value)
     if sign == "not":
         return negation(condition_of(value))
@@ -140,6 +154,8 @@ def binary(op: Context, sign: str, a: Any, b: Any) -> Any:
         op.charge(len(items := sequence(b)) // 4)
         return disjunction([equal(op, a, item) for item in items])
     if (type(a) is ir.Value or type(b) is ir.Value) and a is not None and b is not None:
+        charge_for(op, (a, b))
+        op.charge(20)
         return _on_tensors(op, sign, a, b)
     if sign in ("==", "!="):
         return equal(op, a, b) if sign == "==" else negation(equal(op, a, b))
@@ -153,7 +169,9 @@ def binary(op: Context, sign: str, a: Any, b: Any) -> Any:
     elif isinstance(a, int | float) and isinstance(b, int | float):
         return _on_numbers(sign, a, b)
     elif isinstance(a, int | Size) and isinstance(b, int | Size) and sign not in ("/", "**"):
-        op.charge(20)
+        if (length := len(str(a)) + len(str(b))) > _LONGEST_FORMULA:
+            raise Fault("this formula of symbolic sizes is too complex; make its parts tensors with tensor(size)")
+        op.charge(20 + length // 20)
         if sign in _COMPARISONS:
             return _at_least_zero((a - b if ">" in sign else b - a) - (len(sign) == 1))
         if b == 0 and sign in ("//", "%"):
@@ -184,12 +202,11 @@ def _on_tensors(op: Context, sign: str, a: Any, b: Any) -> Any:
     if sign in _COMPARISONS or sign == "!=":
         result = op(_COMPARISONS.get(sign, "Equal"), a, b)
         return op("Not", result) if sign == "!=" else result
-    types = [op.program.fact(x).dtype for x in (a, b) if isinstance(x, ir.Value)]
+    types = [op.program.fact(x).dtype for x in (a, b) if type(x) is ir.Value]
     dtype = next((kind for kind in types if kind is not BOOL), op.float_type)
     if BOOL in types:  # a mask counts as 0 and 1
         a, b = (
-            op("Cast", x, to=dtype) if isinstance(x, ir.Value) and op.program.fact(x).dtype is BOOL else x
-            for x in (a, b)
+            op("Cast", x, to=dtype) if type(x) is ir.Value and op.program.fact(x).dtype is BOOL else x for x in (a, b)
         )
     if isinstance(b, int | float) and b == (0 if sign in ("+", "-") else 1) and sign not in ("%", "//"):
         return a

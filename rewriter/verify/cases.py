@@ -176,6 +176,8 @@ def _build(case: Case, setup: Setup, float_type: ir.DataType, seed: int) -> Buil
     kinds = {value.name or "": value.meta.get(samples.KIND, "") for value in graph.inputs}
     if len(kinds) > len(feed):
         raise Fault("an example makes its inputs with normal, uniform, integers and given")
+    for node in all_nodes(graph):
+        model.opset_imports.setdefault(node.domain, 1)
     proto = ir.to_proto(model)
     frame = onnx.ModelProto(ir_version=proto.ir_version, opset_import=proto.opset_import, functions=proto.functions)
     _declare_bodies(proto.graph, engine)

@@ -52,7 +52,7 @@ def brief(error: Exception) -> str:
     return text.rpartition("Status Message: ")[2].rpartition(" was false. ")[2][-400:] or type(error).__name__
 
 
-def session(model: bytes, libraries: Sequence[str], optimise: bool) -> onnxruntime.InferenceSession:
+def session(model: bytes | str, libraries: Sequence[str], optimise: bool) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.enable_cpu_mem_arena = False

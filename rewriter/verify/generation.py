@@ -174,7 +174,7 @@ class _Writer:
         result = self.node(pattern, operator, root=True)
         settings += [f"opset={self.opset}"] * (self.opset != schemas.OLDEST_TARGET)
         settings += [f'mode="{mode}"' for mode in self.modes[:1]]
-        settings += ['refused=""'] * always_fails(self.rule.syntax.body, self.rule)
+        settings += ['refused=""'] * (self.rule.bundled and always_fails(self.rule.syntax.body, self.rule))
         body = f"{{ {' '.join(self.statements)} {result} }}" if self.statements else result
         return f"example {body}{' with ' * bool(settings)}{', '.join(settings)};"
 

@@ -63,6 +63,7 @@ def evaluate(model: onnx.ModelProto, outputs: Sequence[str], feed: Arrays, setup
         if not (custom := custom_operators(model)):
             raise
         unknown = [key for key in custom if f"{key[1]}(" in str(failure) and "not a registered" in str(failure)]
+        unknown += [key for key in custom if key[0] == schemas.MARKER_DOMAIN and key not in unknown]
         if not unknown and "Could not find an implementation" not in str(failure):
             raise
     expanded, defining = _expanded(model, setup, unknown or custom)

@@ -21,7 +21,7 @@ from rewriter.verify import blame, cases, generation, protos
 from rewriter.verify.cases import Case, Setup
 from rewriter.verify.execution import CannotRun
 from rewriter.verify.findings import FAILED, RAN, UNPROVED, Findings, Verdict
-from rewriter.verify.trial import FORWARD_ONLY, PROVED, Outcome, Trial, exemption
+from rewriter.verify.trial import FORWARD_ONLY, PROVED, Outcome, Trial, always_fails, exemption
 
 _MOST_BORROWED = 40
 _FATAL_ONLY = 4
@@ -196,6 +196,8 @@ class Prover:
             return _verdict(rule, UNPROVED, "it fired only where something else failed")
         reason = self.reasons.get(rule, "no input reached it")
         advice = () if reason.startswith(("unreachable", "nothing says")) else ("add an `example` on which it fires",)
+        if always_fails(rule.syntax.body, rule):
+            reason, advice = "it only fails", ('if it is meant to refuse nodes, add an example `with refused="..."`',)
         return dataclasses.replace(_verdict(rule, UNPROVED, reason), details=advice)
 
 

@@ -25,7 +25,8 @@ ITEMS = [
 ]
 TOKENS = sorted({token for item in ITEMS for token in item if not token.isidentifier()} | {"Grad", "stop", "x", "_"})
 MODEL = model("g (float[N, 3] x) => (float[N, 3] y) { t = Exp (x)  y = Neg (t) }")
-LEAVES = ["x", "x", "x", "g", "t", "0", "1", "-1", "2", "0.5", "1e30", "inf", "none", "true", "[]", "[0]", "[1,0]", "[[1],[]]", "shape(x)", "dim(x,0)", "int64", "bool", "(x>0)"]
+LEAVES = ["x", "x", "x", "g", "t", "0", "1", "-1", "2", "0.5", "1e30", "inf", "none", "true", "[]", "[0]"]
+LEAVES += ["[1,0]", "[[1],[]]", "shape(x)", "dim(x,0)", "int64", "bool", "(x>0)"]
 LEAVES += ['""', '"a"', "fn(a){a}", "fn(a,b){(a,b)}", "fn(){x}", "Shape(x)", "SequenceConstruct(x)", "(dim(x,0)>1)"]
 SIGNS = ["+", "-", "*", "/", "//", "%", "**", "==", "!=", "<", ">=", "in", "and", "or", "??"]
 PRELUDE = [name for name, entry in INDEX.definitions.items() if entry.source.path == bundle.PRELUDE]

@@ -121,7 +121,7 @@ def test_a_wrong_simplification_is_blamed_and_not_the_gradient_that_it_spoils():
         ("rule r: Grad(Mul(_, @_), g) => stop;", "stops the gradient"),
         ('rule r: Grad(@t, g) when glob(name(t), "teacher*") => stop;', "stops the gradient"),
         ('rule r: Role(Sin(@_)) => "setting";', "names a role"),
-        ('rule r: Grad(Sin(@_), _) => fail("not here");', "refuses"),
+        ('rule r: Grad(Sin(@_), _) => fail("not here"); example Sin(normal([])) with refused="here";', "refuses"),
         ('rule r: Loss(p, kind="top") => ReduceMax(p, keepdims=0);', "defines a loss"),
         ('rule r: Optimizer(w, g, rate, kind="sign") => w - rate * Sign(g);', "an optimizer"),
     ],
@@ -132,6 +132,10 @@ def test_what_cannot_be_compared_must_run_and_is_not_called_proved(text, reason)
     assert findings.passed
     assert verdict.status == "ran"
     assert reason in verdict.reason
+
+
+def test_a_placeholder_does_not_pass():
+    assert statuses('rule r: Grad(Sin(@_), _) => fail("to do"); example Sin(normal([2]));') == {"r": "unproved"}
 
 
 def test_an_inexact_rule_must_still_give_the_right_shape():
