@@ -59,6 +59,11 @@ def differentiated(operator, seed):
     return draw, label, model, first.to_proto(), feed, {name: results[f"{name}_grad"] for name in data}
 
 
+def names_axes(node):
+    """Then the operands do not imply the rank."""
+    return "axes" in node.attributes or (node.operator == "Pad" and node.inputs[3] is not None)
+
+
 def check(operator, seed):
     """Whether the draw could be checked."""
     if (found := differentiated(operator, seed)) is None:
@@ -110,3 +115,16 @@ def test_gradient(operator):
 @pytest.mark.parametrize("operator", SPATIAL)
 def test_forward_mode_and_second_derivative(operator):
     assert sum(check_higher(operator, seed) for seed in range(4)) >= 1
+
+
+@pytest.mark.parametrize("operator", [operator for operator in SPATIAL if operator != "DFT"])
+def test_operand_of_unknown_rank(operator):
+    """Exporters leave such tensors behind an If, or a Reshape to a computed shape."""
+    nodes = {seed: SPATIAL[operator](Draw(operator, seed)) for seed in range(1, 80, 4)}
+    draws = (differentiated(operator, seed) for seed, node in nodes.items() if not names_axes(node))
+    _, label, model, _, feed, gradients = next(filter(None, draws))
+    model.graph.node[0].input[0] = "hidden"
+    model.graph.node.insert(0, onnx.helper.make_node("Reshape", ["x0", "sizes"], ["hidden"]))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("sizes", onnx.TensorProto.INT64, ["rank"]))
+    found = run(rewriter.apply(model, wrt=["x0"]), feed, sizes=feed["x0"].shape)
+    np.testing.assert_allclose(found["x0_grad"], gradients["x0"], rtol=1e-4, atol=1e-5, err_msg=label)
