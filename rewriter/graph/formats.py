@@ -14,7 +14,7 @@ from google.protobuf import text_format as protobuf_text
 from google.protobuf.message import DecodeError
 
 from rewriter.diagnostics import RewriterError, suggestion
-from rewriter.graph import limits
+from rewriter.graph import limits, wire
 
 _FIRST_FIELD = b"\x08"  # a binary model starts with its IR version
 _EXPORT = "export it with torch.onnx.export"
@@ -50,6 +50,8 @@ def read(path: Path) -> onnx.ModelProto:
     data = _content(path)
     if not data.startswith(_FIRST_FIELD) and (kind := text_format(path)):
         return _from_text(path, data, kind)
+    if len(data) > 2 * limits.MOST_NODES and wire.has_more_nodes(data, limits.MOST_NODES):
+        raise limits.too_many_nodes(through_functions=False)  # parsed, a node of two bytes takes two hundred
     try:
         proto = onnx.ModelProto.FromString(data)
         if proto.HasField("graph"):
@@ -57,7 +59,7 @@ def read(path: Path) -> onnx.ModelProto:
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise limits.too_deep() from None
-        if "memory" in str(error).lower():
+        if re.search("memory|alloc", str(error).lower()):
             raise MemoryError from None
     if data.startswith(_FIRST_FIELD):
         raise RewriterError(

@@ -12,7 +12,7 @@ from rewriter.diagnostics import RewriterError
 from rewriter.graph import formats, ordering, slots, tensors
 from rewriter.graph.payloads import Payloads
 from rewriter.graph.program import subgraphs
-from rewriter.graph.saving import SOURCES
+from rewriter.graph.saving import SOURCES, root_cause
 from rewriter.graph.structure import Survey
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto | ir.Model
@@ -36,10 +36,7 @@ def load(model: ModelLike) -> ir.Model:
         survey.check(proto)
         loaded = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise RewriterError(f"the model is not valid: {str(cause)[:300]}") from None
+        raise RewriterError(f"the model is not valid: {str(root_cause(error))[:300]}") from None
     except MemoryError:
         raise RewriterError(
             "there is not enough memory to load the model; store its weights as external data"

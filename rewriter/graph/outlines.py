@@ -11,7 +11,8 @@ from rewriter.graph import schemas
 
 
 class Outline(NamedTuple):
-    schema: onnx.defs.OpSchema
+    signature: schemas.Signature
+    input_counts: range
     types: dict[str, int]
     """Of the attributes."""
     required: tuple[str, ...]
@@ -30,11 +31,10 @@ class Outline(NamedTuple):
         """Of the other operators, ONNX's inference says this."""
         if unknown := [attribute.name for attribute in node.attribute if attribute.name not in self.types]:
             return f"has no attribute {unknown[0]}"
-        formals = self.schema.inputs
-        if not self.schema.min_input <= len(node.input) <= self.schema.max_input:
+        if len(node.input) not in self.input_counts:
             return f"cannot take {len(node.input)} inputs"
         for index, name in enumerate(node.input):
-            if not name and formals[min(index, len(formals) - 1)].option.name != "Optional":
+            if not name and not ((formal := self.signature.formal(index)) and formal.optional):
                 return f"lacks its input {index}"
         return None if node.output else "has no output"
 
@@ -49,6 +49,6 @@ def of(domain: str, name: str, opsets: Mapping[str, int]) -> Outline | None:
     signature = schemas.standard(domain, name, opsets.get(domain, 1))
     if signature is None or signature.schema is None or (domain, name) == schemas.GRADIENT_OPERATOR:
         return None
-    attributes = sorted(signature.schema.attributes.items())
-    required = tuple(key for key, attribute in attributes if attribute.required)
-    return Outline(signature.schema, {key: int(attribute.type) for key, attribute in attributes}, required)
+    schema, types = signature.schema, {key: int(spec.type or 0) for key, spec in signature.attributes.items()}
+    required = tuple(key for key in types if schema.attributes[key].required)
+    return Outline(signature, range(schema.min_input, schema.max_input + 1), types, required)

@@ -95,7 +95,7 @@ class Payloads:
             os.path.realpath(folder),
             *([os.path.dirname(os.path.realpath(self.model_file))] if self.model_file else []),
         ]
-        beside = [os.path.join(home, location) for home in (folder, *homes[1:])]
+        beside = [os.path.join(home, location) for home in (os.fspath(folder), *homes[1:])]
         path = os.path.realpath(next(filter(os.path.lexists, beside), beside[0]))
         climbs = os.path.isabs(location) or Path(os.path.normpath(location)).parts[:1] == (os.pardir,)
         if climbs or not any(Path(path).is_relative_to(home) for home in homes):

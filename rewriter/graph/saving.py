@@ -20,7 +20,7 @@ import onnx_ir as ir
 
 from rewriter import files, progress
 from rewriter.diagnostics import RewriterError
-from rewriter.graph import limits, slots, tensors
+from rewriter.graph import limits, slots, tensors, wire
 from rewriter.graph.formats import text_format
 from rewriter.graph.slots import Slot
 
@@ -29,10 +29,6 @@ SOURCES = "rewriter.sources"
 _LEAST_APART = 8192  # bytes; shape inference cannot read external data, so shapes and axes must stay inside
 _PAGE, _ALIGNED_FROM = 1 << 16, 1 << 20  # a runtime can map a tensor that starts on a page, on any system
 _DIGEST = 16
-_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
-
-Parts = list[Any]
-"""Bytes, and tensors that stand for their bytes."""
 
 
 def sources(model: ir.Model) -> list[str]:
@@ -62,7 +58,7 @@ def save(
         if parts is None:
             data, references = _write_data(batch, Path(path), large, keep, advance)
             with slots.standing_in(references):
-                parts = [_encoded(ir.to_proto(model), path)]
+                parts = [_encoded(_message(model), path)]
         batch.obsolete += [old for old in _data_files(Path(path)) if old != data and not _among(old, keep)]
         with batch.write(path) as draft:
             for part in parts:
@@ -71,6 +67,19 @@ def save(
                     continue
                 for piece in tensors.pieces(part):
                     advance(draft.stream.write(piece))
+
+
+def _message(model: ir.Model) -> onnx.ModelProto:
+    try:
+        return ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:  # onnx_ir wraps what goes wrong in reading a tensor
+        if isinstance(cause := root_cause(error), RewriterError | MemoryError):
+            raise cause from None
+        raise RewriterError(f"the model cannot be written: {str(cause)[:300]}") from error
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else root_cause(error.__cause__)
 
 
 def _large(model: ir.Model) -> list[Slot]:
@@ -98,7 +107,7 @@ def _skeleton(model: ir.Model, large: list[Slot]) -> tuple[onnx.ModelProto, dict
     own = [slot for slot in large if isinstance(slot.owner, ir.Value) and slot.owner.graph is model.graph]
     apart = {slot.owner.name or "": slot.tensor for slot in own}
     with slots.standing_in({slot: slots.reference(slot.tensor, "") for slot in own}):
-        proto = ir.to_proto(model)
+        proto = _message(model)
     for initializer in proto.graph.initializer if apart else ():
         if initializer.name in apart:
             initializer.ClearField("data_location")
@@ -106,7 +115,7 @@ def _skeleton(model: ir.Model, large: list[Slot]) -> tuple[onnx.ModelProto, dict
     return proto, apart
 
 
-def _one_file(model: ir.Model, path: files.PathLike, large: list[Slot]) -> Parts | None:
+def _one_file(model: ir.Model, path: files.PathLike, large: list[Slot]) -> wire.Parts | None:
     """The bytes of `to_proto(model)`, unless they are too many. Protobuf itself would copy each weight twice."""
     if text_format(path):
         return [_encoded(to_proto(model), path)]
@@ -115,33 +124,13 @@ def _one_file(model: ir.Model, path: files.PathLike, large: list[Slot]) -> Parts
         parts = [_encoded(proto, path)]
     else:
         initializers = [
-            _spliced(tensor, _RAW_DATA, [[apart[tensor.name]]])
+            wire.spliced(tensor, wire.RAW_DATA, [[apart[tensor.name]]])
             if tensor.name in apart
             else [tensor.SerializeToString(deterministic=True)]
             for tensor in proto.graph.initializer
         ]
-        parts = _spliced(proto, _GRAPH, [_spliced(proto.graph, _INITIALIZER, initializers)])
-    return parts if _length(parts) <= limits.LARGEST_MESSAGE else None
-
-
-def _spliced(message: Any, number: int, entries: list[Parts]) -> Parts:
-    """The encoding of `message`, which is used up, with `entries` as its field `number`."""
-    later = type(message)(**{field.name: value for field, value in message.ListFields() if field.number > number})
-    for field, _ in message.ListFields():
-        if field.number >= number:
-            message.ClearField(field.name)
-    parts = [message.SerializeToString(deterministic=True)]
-    for entry in entries:
-        parts += [_varint(number << 3 | 2) + _varint(_length(entry)), *entry]
-    return [*parts, later.SerializeToString(deterministic=True)]
-
-
-def _length(parts: Parts) -> int:
-    return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in parts)
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+        parts = wire.spliced(proto, wire.GRAPH, [wire.spliced(proto.graph, wire.INITIALIZER, initializers)])
+    return parts if wire.length(parts) <= limits.LARGEST_MESSAGE else None
 
 
 # ---- A model and its data file

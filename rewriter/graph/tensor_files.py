@@ -16,12 +16,9 @@ from rewriter import files, progress
 from rewriter.diagnostics import RewriterError
 from rewriter.graph import facts, tensors
 
-_T = ir.DataType
-_TYPES = {
-    **{"F64": _T.DOUBLE, "F32": _T.FLOAT, "F16": _T.FLOAT16, "BF16": _T.BFLOAT16, "BOOL": _T.BOOL},
-    **{f"I{bits}": _T[f"INT{bits}"] for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": _T[f"UINT{bits}"] for bits in (8, 16, 32, 64)},
-}
+_NAMES = {"F64": "DOUBLE", "F32": "FLOAT", "F16": "FLOAT16", "BF16": "BFLOAT16", "BOOL": "BOOL"}
+_NAMES |= {f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("INT", "UINT") for bits in (8, 16, 32, 64)}
+_TYPES = {code: ir.DataType[name] for code, name in _NAMES.items()}
 _CODES = {dtype: code for code, dtype in _TYPES.items()}
 _METADATA = "__metadata__"
 

@@ -79,7 +79,8 @@ def _tidy(job: Job) -> None:
     program = job.program
     model, graph = program.model, program.graph
     for value in (*graph.inputs, *graph.outputs):
-        interface.declare(program, value)
+        if value not in job.declared:
+            interface.declare(program, value)
     domains = {""}
     _tidy_nodes(program, graph, domains)
     for name, value in list(graph.initializers.items()):
@@ -107,7 +108,7 @@ def _tidy_nodes(program: Program, graph: ir.Graph, domains: set[str]) -> None:
         ):
             node.resize_outputs(program.spare_outputs[node])
         for value in node.outputs:
-            if value.type is None or value.is_graph_output():
+            if (value.type is None and value.shape is None) or value.is_graph_output():
                 continue
             if program.signature(node).schema is not None:
                 value.type = value.shape = None

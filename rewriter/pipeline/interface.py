@@ -30,11 +30,17 @@ def _declared_shape(program: Program, fact: Fact) -> ir.Shape | None:
 def declare(program: Program, value: ir.Value, like: ir.Value | None = None) -> None:
     """Declare a value as `like` is declared. Where that is missing or false, declare what is proved of it."""
     like = like or value
-    fact, stated = program.fact(like), facts.declared(like)
-    public = like.is_graph_input() or like.is_graph_output()
-    value.type = like.type if public and fact.dtype in (None, stated.dtype) else facts.onnx_type(fact)
+    fact = program.fact(like)
+    if not (like.is_graph_input() or like.is_graph_output()):
+        value.type, value.shape = facts.onnx_type(fact), _declared_shape(program, fact)
+        return
+    stated = facts.declared(like)
+    value.type = like.type if fact.dtype in (None, stated.dtype) else facts.onnx_type(fact)
+    if stated.shape == fact.shape and None not in (stated.shape or ()):
+        value.shape = like.shape
+        return
     proved = _declared_shape(program, fact)
-    if not public or like.shape is None or facts.contradict(fact, stated):
+    if like.shape is None or facts.contradict(fact, stated):
         value.shape = proved
         return
     shape = like.shape.copy()
@@ -61,21 +67,22 @@ def _is_stale(program: Program, said: int | str | None, size: int | Size | None)
     return _input_name(program, size) not in (None, said) and said in names
 
 
-def _inherit_precision(job: Job, value: ir.Value, like: ir.Value | None) -> None:
-    if like is not None and (kind := precision.half_type(job.program, job.halves, like)):
+def _declare_added(job: Job, value: ir.Value, like: ir.Value | None = None) -> None:
+    declare(job.program, value, like)
+    job.declared.add(value)
+    if job.halves and like is not None and (kind := precision.half_type(job.program, job.halves, like)):
         job.halves[value] = kind
 
 
 def add_input_like(job: Job, like: ir.Value, name: str) -> ir.Value:
     value = job.engine.op.add_input(name, job.program.fact(like))
-    declare(job.program, value, like)
-    _inherit_precision(job, value, like)
+    _declare_added(job, value, like)
     return value
 
 
 def make_feedable(job: Job, value: ir.Value) -> None:
     if value.is_initializer() and not value.is_graph_input():
-        declare(job.program, value)
+        _declare_added(job, value)
         job.program.graph.inputs.append(value)
 
 
@@ -85,12 +92,11 @@ def add_output(job: Job, value: ir.Value, name: str | None = None, like: ir.Valu
     value = program.current(value)
     if name is not None:
         node = value.producer()
-        is_ours = node in job.engine.origins and job.engine.origins[node].tensor is not None  # type: ignore[index]
+        is_ours = node in job.engine.origins and job.engine.origins[node].tensor is not None
         if value.is_graph_output() or value in program.pinned or not is_ours:
             with op.inside(label=name):
                 value = op.copy(value)
         program.claim(value, name)
-    declare(program, value, like)
-    _inherit_precision(job, value, like)
+    _declare_added(job, value, like)
     program.graph.outputs.append(value)
     return value.name or ""

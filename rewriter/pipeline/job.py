@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -49,6 +50,8 @@ class Job:
     loss: ir.Value | None = None
     gradients: dict[ir.Value, ir.Value] = field(default_factory=dict)
     halves: precision.Halves = field(default_factory=dict)
+    declared: set[ir.Value] = field(default_factory=set)
+    """The added inputs and outputs whose types are declared already."""
     may_retry: bool = False
     """Whether a failure leads to a second attempt, with more of the model fixed."""
 
@@ -82,6 +85,16 @@ def attempt(model: loading.ModelLike, options: Options, stages: Callable[[Job], 
     An initializer that is also an input can be overridden, so no rule may count on its value. Some exporters list
     every initializer, axes and shapes too. If the stages fail on such a model, they run again with those fixed.
     """
+    collecting = gc.isenabled()
+    gc.disable()  # nearly all that a job makes stays alive, and searching it for garbage takes a quarter of the time
+    try:
+        return _attempt(model, options, stages)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _attempt(model: loading.ModelLike, options: Options, stages: Callable[[Job], Outcome]) -> Outcome:
     loaded = loading.load(model)
     may_fix = loaded.ir_version >= _OVERRIDABLE_FROM and any(map(_is_small_default, loaded.graph.inputs))
     try:

@@ -37,7 +37,7 @@ def widen(op: Builder) -> Halves | None:
     if all(map(_only_rounds, found)) or any(program.fact(value).containers for value in public if value in found):
         return None
     nodes = [node for node in all_nodes(graph) if node not in program.retired]
-    opaque = [node for node in nodes if node.domain not in _KNOWN_DOMAINS or node.op_type == "BitCast"]
+    opaque = dict.fromkeys(node for node in nodes if node.domain not in _KNOWN_DOMAINS or node.op_type == "BitCast")
     for node in opaque:
         _keep_types(op, node, found)
     for node in nodes:

@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from rewriter.compiler.rules import ROLE
 from rewriter.engine import selection
 from rewriter.engine.state import Engine
 from rewriter.graph import facts, inference, tensors
 from rewriter.graph.builder import CONSTANT_PREFIX
 from rewriter.graph.program import Program, all_nodes
+from rewriter.syntax import tree
 
 STATISTIC = "running statistics"
+_FIXED_ROLES = {"statistic", "setting", "loss weight"}
 _MASKED = -1e4  # the mildest value that attention masks use for "never"
 
 
@@ -95,22 +98,33 @@ def _roles(engine: Engine, value: ir.Value) -> set[str | None]:
     return {role for _, role in selection.roles(engine, value)}
 
 
+def _may_be_fixed(engine: Engine, value: ir.Value) -> bool:
+    """A quick test that spares most weights the matching of `Role` rules. A check of the rules wants them matched."""
+
+    def possible(node: ir.Node, edge: int) -> bool:
+        bodies = (rule.syntax.body for rule in selection.candidates(engine, ROLE, node) if rule.may_serve(edge))
+        return any(not isinstance(body, tree.Literal) or body.value in (*_FIXED_ROLES, "view") for body in bodies)
+
+    return engine.strict or all(possible(node, edge) for node, edge in value.uses())
+
+
 def _not_a_weight(engine: Engine, value: ir.Value) -> str | None:
     tensor = stored_tensor(value)
     if len(tensor.shape) == 0:
         return "scalars"
-    roles = _roles(engine, value)
-    if roles and roles <= {"statistic", "setting", "loss weight"}:
+    if _may_be_fixed(engine, value) and (roles := _roles(engine, value)) and roles <= _FIXED_ROLES:
         return STATISTIC if "statistic" in roles else "settings of operators"
     if tensor.size == 0:
         return "empty"
-    return "masks" if roles.isdisjoint({"weight", "bias", "scale"}) and _is_mask(tensor) else None
+    return "masks" if _is_mask(tensor) and _roles(engine, value).isdisjoint({"weight", "bias", "scale"}) else None
 
 
 def _levels(tensor: Any) -> set[float]:
     """The different numbers in a tensor, or at least three of them."""
     seen: set[float] = set()
     for piece in tensors.arrays(tensor):
+        if len(first := set(piece[:4].tolist())) > 2:
+            return first
         while piece.size and len(seen) < 3:
             seen.add(level := float(piece[0]))
             if np.isnan(level):

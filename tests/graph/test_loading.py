@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 from support import ROOT, command, model, normal, run
 
 import rewriter
-from rewriter.graph import limits, loading
+from rewriter.graph import limits, loading, wire
 
 W = normal(3, 4)
 FLOAT = onnx.TensorProto.FLOAT
@@ -166,8 +166,9 @@ def test_a_message_does_not_know_its_folder_but_an_ir_model_does(tmp_path):
         rewriter.apply(onnx.load(tmp_path / "m.onnx", load_external_data=False))
 
 
-def test_data_that_changes_after_loading(tmp_path):
-    proto = model("g (float[4096] x) => (float[4096] y) { y = Mul(x, w) }", w=normal(4096))
+@pytest.mark.parametrize("size", [1024, 4096])
+def test_data_that_changes_after_loading(tmp_path, size):
+    proto = model("g (float[N] x) => (float[N] y) { y = Mul(x, w) }", w=normal(size))
     onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
     result = rewriter.apply(tmp_path / "m.onnx")
     written(tmp_path, bytes(20_000), "m.data")
@@ -272,14 +273,13 @@ def test_a_model_at_the_limit_works(build):
 
 
 def too_many_nodes():
-    node = onnx.ModelProto(graph=onnx.GraphProto(node=[onnx.NodeProto(op_type="Neg")]))
-    return layer().SerializeToString() + node.SerializeToString() * limits.MOST_NODES
+    nodes = onnx.GraphProto(node=[onnx.NodeProto()]).SerializeToString() * 10 * limits.MOST_NODES
+    return b"".join(wire.spliced(layer(), wire.GRAPH, [[nodes]]))
 
 
 def nested_beyond_protobuf():
     def wrapped(number, inner):
-        length = len(inner)
-        return bytes([number << 3 | 2, length & 127 | 128, length >> 7 & 127 | 128, length >> 14]) + inner
+        return b"".join(wire.spliced(onnx.GraphProto(), number, [[inner]]))
 
     graph = b""
     for _ in range(1000):
@@ -308,6 +308,13 @@ def test_models_beyond_the_limits_are_refused_under_a_memory_cap(tmp_path):
     assert done.stdout.strip() == str([1] * len(models)), done.stderr
     for (words, _), line in zip(models, done.stderr.splitlines(), strict=True):
         assert words in line and "the limit is" in line
+
+
+def test_nodes_in_bodies_count(monkeypatch):
+    monkeypatch.setattr(limits, "MOST_NODES", 400)
+    body = " ".join(f"n{i} = Neg(p)" for i in range(400))
+    with pytest.raises(rewriter.RewriterError, match="the model has too many nodes"):
+        loading.load(layer(f"p = MatMul(x, w) y = {BRANCH.format(f'Neg(p) {body}')}", c=True))
 
 
 def test_the_manual_states_the_limits():
