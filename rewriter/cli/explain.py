@@ -31,9 +31,9 @@ def run(parsed: argparse.Namespace) -> None:
     wants_page = parsed.html is not None
     if wants_page:
         files.check_writable(parsed.html, [parsed.model, *(parsed.rules or ())])
-    asked = [names or () for names in (parsed.node, parsed.rule, parsed.tensor)]
-    found = explanation.explain(parsed.model, options_of(parsed), explanation.Questions(*asked, everywhere=wants_page))
-    if any(asked) or not wants_page:
+    questions = explanation.Questions(parsed.node or (), parsed.rule or (), parsed.tensor or (), wants_page)
+    found = explanation.explain(parsed.model, options_of(parsed), questions)
+    if parsed.node or parsed.rule or parsed.tensor or not wants_page:
         print(explanation.as_text(found, parsed.all))
     if wants_page:
         with files.atomic_write(parsed.html) as stream:

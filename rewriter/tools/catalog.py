@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from rewriter.autodiff import control_flow
 from rewriter.compiler import bundle
 from rewriter.compiler.library import Library, bundled_rule
-from rewriter.compiler.matching import ANY_OPERATOR
+from rewriter.compiler.matching import ANY_OPERATOR, has_focus
 from rewriter.compiler.rules import GRADIENT, ROLE, Rule
 from rewriter.diagnostics import RewriterError, suggestion
 from rewriter.graph import schemas
@@ -36,6 +36,7 @@ How each operator gets its gradient. `rewriter rules` prints this for the instal
 | decomposition | A rule rewrites the node into operators that have rules. |
 | function body | The node is expanded into the body that its ONNX schema gives. |
 | control flow | The engine differentiates the node's bodies, with all rules. |
+| in a pair | A rule for several nodes carries it across this one, as from DequantizeLinear to before QuantizeLinear. |
 | zero | A rule says that the derivative is zero. |
 | not needed | No float output depends on a float input. |
 | none | A gradient through it is refused, with a message. Write a rule or use `--stop`. |
@@ -118,12 +119,30 @@ def coverage(library: Library, operator: OperatorId) -> Coverage:
         "decomposition": any(not always_fails(rule.syntax.body, rule) for rule in decompositions),
     }
     ways = [way for way, holds in found.items() if holds]
-    if not ways and history and not _has_float_path(history[-1]):
-        ways = ["not needed"]
+    if not ways and (bridges := _bridges(library, operator)):
+        ways, direct = ["in a pair"], bridges
+    elif not ways and history and not _has_float_path(history[-1]):
+        decompositions = [rule for rule in rules if rule.kind == "prepare"]
+        ways = ["decomposition" if decompositions else "not needed"]
     elif not ways and schema is not None and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
         ways = ["function body"]
     others = [rule for rule in rules if rule not in direct and rule not in decompositions]
     return Coverage(operator, ways or ["none"], [*direct, *decompositions], others)
+
+
+def _bridges(library: Library, operator: OperatorId) -> list[Rule]:
+    """The gradient rules of several nodes that carry a gradient through this operator."""
+    call = re.compile(rf"\b{re.escape(operator[1])}[(|]")
+    named = (name for name, e in bundle.index().rules.items() if call.search(e.source.text, e.start, e.end))
+    deep = [
+        rule for rule in (*library.rules.values(), *map(bundled_rule, named)) if rule.kind == GRADIENT and rule.deep
+    ]
+
+    def passes(part: tree.Syntax) -> bool:
+        is_on_the_way = isinstance(part, tree.NodePattern) and has_focus(part)
+        return is_on_the_way and any(schemas.operator_id(name.text) == operator for name in part.operators)  # type: ignore[attr-defined]
+
+    return [rule for rule in deep if any(map(passes, tree.walk(rule.pattern)))]
 
 
 def _has_float_path(signature: schemas.Signature) -> bool:

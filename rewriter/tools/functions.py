@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +18,8 @@ from rewriter.diagnostics import RewriterError, listed
 from rewriter.graph import schemas
 from rewriter.pipeline.options import Options
 from rewriter.syntax.files import read_sources
-from rewriter.tools import catalog, tracing
-from rewriter.verify import meaning
+from rewriter.tools import catalog, sites, tracing
+from rewriter.verify import meaning, protos
 from rewriter.verify.cases import Setup
 
 
@@ -81,18 +82,44 @@ def why_no_function(rule: Rule) -> str:
 def source(rule: Rule, library: Library, operator: str | None = None) -> str:
     """`@script` source for one node that the rule fits, or a comment that says why there is none."""
     reason = why_no_function(rule)
-    for site in () if reason else tracing.sample_sites(rule, library, operator):
+    for site in () if reason else sites.sample_sites(rule, library, operator):
         node = schemas.operator_text(site.node.domain, site.node.op_type)
         try:
             traced = tracing.trace(rule, site)
         except RewriterError as error:
             reason = reason or getattr(error, "message", str(error))
             continue
-        code = onnxscript.proto2python(traced.model, function_name=_python_name(rule), inline_const=True)
+        code = _script(traced.model, f"{rule.name}_rule")
         settings = f" with {traced.settings}" if traced.settings else ""
         return f"# Traced for {node}{settings}, at the shapes below.\n{code.strip()}"
     return f"# No function to show: {reason or 'no node that the rule fits was found; add an example beside it'}."
 
 
-def _python_name(rule: Rule) -> str:
-    return f"{rule.name}_rule"
+def _script(model: onnx.ModelProto, name: str) -> str:
+    graph = model.graph
+    constants = [
+        (node.output[0], onnx.numpy_helper.to_array(node.attribute[0].t))
+        for node in protos.all_nodes(graph.node)
+        if node.op_type == "Constant" and node.attribute[0].name == "value"
+    ]
+    # onnxscript writes an infinity, an empty list or a constant result in line as text that it cannot read back.
+    results = {value.name for value in graph.output}
+    inline = all(array.size and np.isfinite(array).all() and output not in results for output, array in constants)
+    subject: Any = model
+    if not all(value.type.HasField("tensor_type") for value in (*graph.input, *graph.output)):  # it has no such types
+        inputs, outputs = ([value.name for value in side] for side in (graph.input, graph.output))
+        subject = onnx.helper.make_function("this", name, inputs, outputs, graph.node, model.opset_import)
+    try:
+        code: str = onnxscript.proto2python(subject, function_name=name, inline_const=inline)
+    except NotImplementedError:
+        graph.name = name
+        return f"# onnxscript cannot print a Scan, so this is ONNX's text syntax.\n{onnx.printer.to_text(graph)}"
+
+    def opset_line(found: re.Match[str]) -> str:
+        return (
+            found[0]
+            if hasattr(onnxscript.onnx_opset, f"opset{found[1]}")
+            else f'opset{found[1]} = Opset("", {found[1]})'
+        )
+
+    return re.sub(r"from onnxscript.onnx_opset import opset(\d+)", opset_line, code)

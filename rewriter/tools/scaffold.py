@@ -161,7 +161,8 @@ def _from_node(name: str, library: Library, model: loading.ModelLike, wanted: st
     outline.remarks.append(f"Node {describe(node)} takes {kinds[0]} and gives {kinds[1]}.")
     if node.op_identifier() in loaded.functions:
         outline.remarks.append("The model defines it as a function, so give `rewriter check` the model with --model.")
-    settings = [f"{n}={text}" for n, a in node.attributes.items() if (text := _literal(schemas.attribute_value(a)))]
+    texts = {n: _literal(schemas.attribute_value(a)) for n, a in node.attributes.items() if n in _nameable(outline)}
+    settings = [f"{name}={text}" for name, text in texts.items() if text]
     settings += [f"outputs={len(makes)}"] * (len(makes) > 1)
     for largest in (4, 16, None):
         arguments = ", ".join([*(_sample(kind, largest) for kind in reads), *settings])
@@ -221,7 +222,8 @@ def _declaration(outline: Outline) -> list[str]:
     settings = f" <{', '.join(declared)}>" if declared else ""
     pattern = ", ".join([inputs, *(f"{n}={v}" for n, v in zip(attributes, _variables(attributes, set())))])
     return [
-        f"# After the colon stands a tensor with the output's type and shape.\nop {operator}({inputs}){settings} -> ({outputs});",
+        "# After the colon stands a tensor with the output's type and shape.\n"
+        f"op {operator}({inputs}){settings} -> ({outputs});",
         "# To prove a gradient, the checker must know what the operator computes: from --model, from --custom-ops, or\n"
         "# from a decomposition. With a decomposition alone, the gradient needs no rule.\n"
         f"# rule {snake_case(outline.operator[1])}_meaning: {operator}({pattern}) => ...;",
@@ -275,9 +277,10 @@ def _candidates(outline: Outline, own: Library) -> Iterator[str]:
     yield from sorted((catalog.text_of(syntax, comments=False) for syntax in bundled if not syntax.settings), key=len)
     if outline.is_declared and outline.operator in schemas.versions():
         trials = generation.search(next(iter(own.rules.values())), cases.Setup(own), thorough=False).trials
-        for case, _ in trials[len(trials) // 2 :]:
+        for case, _ in trials[len(trials) * 2 // 3 :]:
             text = re.sub(r'(?: with|,) refused=""', "", case.syntax.span.source.text)
             for name, value in re.findall(r"let (\w+) = (.*?);", text):
                 text = re.sub(rf"\b{name}\b", value, text.replace(f"let {name} = {value}; ", ""))
             yield text.replace("{ ", "").replace(" }", "")
-    yield f"example {schemas.operator_text(*outline.operator)}({', '.join('normal([2, 3])' for p in outline.inputs if not p.optional)});"
+    arguments = ", ".join("normal([2, 3])" for part in outline.inputs if not part.optional)
+    yield f"example {schemas.operator_text(*outline.operator)}({arguments});"

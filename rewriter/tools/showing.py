@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rewriter.compiler import bundle
-from rewriter.compiler.library import Library
+from rewriter.compiler.library import Library, bundled_definition
 from rewriter.compiler.rules import Rule
 from rewriter.diagnostics import RewriterError, suggestion
 from rewriter.graph import schemas
@@ -26,9 +26,9 @@ def show(name: str, library: Library) -> str:
     exact = [key for key in operators if key == schemas.operator_id(name)]
     if found := exact or [key for key in operators if key[1].lower() == name.lower()]:
         return "\n\n\n".join(_operator(key, library) for key in found)
-    if definition := library.definitions.get(name) or bundle.index().definitions.get(name):
-        syntax = getattr(definition, "syntax", None) or definition.item  # type: ignore[union-attr]
-        return f"# {syntax.span.source.path}:{syntax.span.line}\n{catalog.text_of(syntax)}"  # type: ignore[arg-type]
+    if definition := library.definitions.get(name) or bundled_definition(name):
+        syntax = definition.syntax
+        return f"# {syntax.span.source.path}:{syntax.span.line}\n{catalog.text_of(syntax)}"
     hint = suggestion(name, [*rules, *(schemas.operator_text(*key) for key in operators)], 3)
     raise RewriterError(f"{name!r} is no rule and no operator; {hint or '`rewriter rules` lists them'}")
 

@@ -65,12 +65,13 @@ class _Flow:
     def chain(self, value: ir.Value) -> list[ir.Value]:
         """The tensor and, nearest first, those that all of its gradient goes on to."""
         found = [value]
-        while len(operands := self.operands.get(found[-1].producer(), ())) == 1 and operands[0].producer():
+        while len(operands := self.operands.get(found[-1].producer(), [])) == 1 and operands[0].producer():
             found += operands
         return found
 
     def behind(self, value: ir.Value, depth: int) -> set[ir.Value]:
-        found, front = set(), {value}
+        found: set[ir.Value] = set()
+        front = {value}
         for _ in range(depth):
             front = {v for tensor in front for v in self.operands.get(tensor.producer(), ())} - found
             found |= front

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import keyword
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +28,7 @@ from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.options import Options
 from rewriter.syntax import tree
-from rewriter.verify import cases, generation, meaning
-from rewriter.verify.proof import bundled_examples
+from rewriter.verify import meaning
 
 
 @dataclass(frozen=True)
@@ -74,12 +72,12 @@ def trace(rule: Rule, site: Site) -> Trace:
             raise RewriterError(f"rule {rule.name} does not fit: {again.reason}")
         found = again
     names = _parameters(engine, node, found, gradients or ())
-    added = len(program.graph.inputs)
+
     float_type = next((program.fact(v).dtype for v in names if program.fact(v).is_float), None)
     try:
         with op.inside(label=rule.name, share=True, float_type=float_type):
             found.bind_outputs(op)
-            result = 0 if rule.cut else selection.evaluate(engine, rule, node, rule.replacement, found.bindings)
+            result: Any = 0 if rule.cut else selection.evaluate(engine, rule, node, rule.replacement, found.bindings)
             if rule.kind == GRADIENT:
                 x = focus(selection.Match(rule, node, found))
                 result = tangents.conform(op, result, x, trusted=True) or tangents.zeros_like(op, x)
@@ -88,7 +86,10 @@ def trace(rule: Rule, site: Site) -> Trace:
     except Fault as fault:
         raise selection.located(fault, rule, node) from None
     results += [value for value in program.updates.values() if value not in results]
-    names |= {value: _identifier(value.name or "", names) for value in program.graph.inputs[added:]}
+    needed = ordering.ancestors(program.graph, results, names)
+    for value in (*results, *(value for member in needed for value in ordering.operands(member))):
+        if value.producer() is None and value not in names:  # an input that the rule added, or found with `match`
+            names[value] = _identifier(value.name or "", names)
     settings = [f"{name}={schemas.attribute_value(a)!r}" for name, a in node.attributes.items() if _is_plain(a)]
     return Trace(_cut_out(engine, names, results, rule), names, ", ".join(settings))
 
@@ -125,7 +126,7 @@ def _parameters(
     def visit(node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):
             if value is not None and (producer := value.producer()) in found.inner:
-                visit(producer)  # type: ignore[arg-type]
+                visit(producer)
             elif (
                 value is not None
                 and value not in names
@@ -145,6 +146,7 @@ def _cut_out(engine: Engine, names: dict[ir.Value, str], results: list[ir.Value]
     op, program, graph = engine.op, engine.program, engine.program.graph
     graph.outputs.clear()
     graph.inputs.clear()
+    program.pinned.clear()
     program.updates.clear()
     for value in names:
         parameter = op.add_input("parameter", program.fact(value))
@@ -249,7 +251,8 @@ def site_on(
         given[-1:] = given[-1]
     if not all(gradient is None or isinstance(gradient, np.ndarray | np.generic) for gradient in given):
         raise RewriterError(f"a gradient is a numpy array or None; rule {rule.name} takes ({', '.join(wanted)})")
-    keys = {schemas.operator_id(operator), *cases.Case(rule.syntax, lambda name: None).operators}  # type: ignore[arg-type]
+    emitted = (part.operator for part in tree.walk(rule.syntax) if isinstance(part, tree.Emit))
+    keys = map(schemas.operator_id, (operator, *emitted))
     opset = max(schemas.OLDEST_TARGET, *(schemas.versions().get(key, [0])[0] for key in keys))
     history = schemas.history(schemas.operator_id(operator))
     having = (
@@ -273,45 +276,3 @@ def site_on(
         ):
             raise RewriterError(f"a gradient has its output's shape, {list(shape)}, not {list(gradient.shape)}")
     return Site(engine, node, edge, [*map(instance.tensor, given)] if given else None), instance.feed
-
-
-def sample_sites(rule: Rule, library: Library, operator: str | None = None) -> Iterator[Site]:
-    """Nodes that the rule may fit: those of the examples that follow it, of others, and made-up ones."""
-    setup, span = cases.Setup(library), rule.syntax.span
-    examples = [*(cases.Case(example, library.resolve) for example in library.examples), *bundled_examples()]
-    is_inner = any(domain == schemas.MARKER_DOMAIN for domain, _ in rule.operators)
-    own = [case for case in examples if case.syntax.span.source is span.source]
-    own.sort(key=lambda case: (case.syntax.span.start < span.start, case.syntax.span.start))
-    near = [case for case in own if is_inner or case.operators & rule.operators]
-    for case in near:
-        yield from _sites_in(case, rule, setup, operator, is_inner)
-    name = operator or rule.pattern.operators[0].text
-    with contextlib.suppress(RewriterError):
-        arrays = [np.ones((2, 3), np.float32)] * (len(required(rule.pattern.inputs)) + len(rule.gradients))
-        yield site_on(rule, library, name, arrays, {}, None)[0]
-    for case in (case for case in examples if case not in own and case.operators & rule.operators):
-        yield from _sites_in(case, rule, setup, operator, False)
-    for case, _ in generation.search(rule, setup, thorough=False).trials[::-1]:
-        yield from _sites_in(case, rule, setup, operator, False)
-
-
-def _sites_in(
-    case: cases.Case, rule: Rule, setup: cases.Setup, operator: str | None, decompose: bool
-) -> Iterator[Site]:
-    """At most one, since a trace uses its graph up."""
-    try:
-        built = cases.build(case, setup)
-        engine, program = built.engine, built.engine.program
-        engine.op.options.update(built.forward.options)
-        for node in program.graph:
-            node.version = program.opset if not node.domain else None
-        program.opset = program.model.opset_imports[""] = max(program.opset, schemas.OLDEST_TARGET)
-        for phase in ("prepare", "gradient") if decompose and not rule.operators & case.operators else ():
-            worklist.run(engine, phase, worklist.inner_first(program.graph))
-            ordering.settle(program, program.graph)
-        wanted = {schemas.operator_id(operator)} if operator else rule.operators
-        sites = [Site(engine, node) for node in program.graph if (node.domain, node.op_type) in wanted]
-        fitting = [site for site in sites if not isinstance(attempt(rule, site), Mismatch)]
-    except RewriterError:
-        return
-    yield from fitting[:1]

@@ -18,7 +18,7 @@ from rewriter.compiler.rules import Rule
 from rewriter.diagnostics import RewriterError, counted, listed
 from rewriter.engine import worklist
 from rewriter.engine.state import Step, Sweep
-from rewriter.graph import saving, schemas
+from rewriter.graph import loading, saving, schemas
 from rewriter.graph.loading import ModelLike
 from rewriter.graph.program import all_nodes, describe
 from rewriter.pipeline.finishing import finish
@@ -36,6 +36,7 @@ from rewriter.verify.model_slopes import flat, norm, precision, shaped
 _STRETCHES = (1.0, 1.0, 10.0, 0.1, 1.0)
 _DIRECTIONS = 2
 _SAME_RESULT = 1e-2
+_REFUSED = "onnxruntime refuses it"
 
 
 def verify(
@@ -183,7 +184,7 @@ class _Verifier:
                 if is_finite or np.isfinite(flat(self.values[term])).all():
                     continue
                 if step.node not in self.program.retired and is_singular(self.values, step.node, x):
-                    hint = f"the forward values are finite, but no gradient can be; keep {x.name} inside the domain, or --stop it"
+                    hint = f"no gradient can be finite there; keep it inside the domain, or pass --stop {x.name}"
                     raise broken_forward(
                         self.engine, step.node, f"has no finite derivative at these values of {x.name}", hint
                     )
@@ -264,7 +265,7 @@ class _Verifier:
             try:
                 found = _run_stock(model, feed, values.libraries, optimise)
             except CannotRun as failure:
-                return f"onnxruntime refuses it: {failure}"
+                return f"{_REFUSED}: {failure}"
             for name, array in wanted.items():
                 a, b = flat(found[name]), flat(array)
                 floor = (1e-4 * largest * (name not in outputs) + 1e-7 * (precision(found[name]) > 1e-6)) * b.size**0.5
@@ -279,13 +280,20 @@ class _Verifier:
             return
         if not differing(finished, optimise=False):
             return self.notes.append(f"only with onnxruntime's graph optimisations turned on, {problem}")
+        if problem.startswith(_REFUSED) and not self._runs_as_given(feed):
+            return self.notes.append(f"the finished model was not run, since the given one cannot be either; {problem}")
         rules = list(dict.fromkeys(firing.rule for firing in self.engine.trace[fired:] if firing.rule))
         if differing(self._finished_with([]), optimise=False):
-            if "refuses" in problem and any(sign in problem for sign in _NO_KERNEL):
-                return self.notes.append(f"the finished model was not run: {problem}")
             raise wrong_gradient(self.engine, [], None, "spoils the finished model", problem)
         culprits = (r for i, r in enumerate(rules) if differing(self._finished_with(rules[: i + 1]), optimise=False))
         raise wrong_gradient(self.engine, [next(culprits, None)], None, "spoils the finished model", problem)
+
+    def _runs_as_given(self, feed: Mapping[str, Any]) -> bool:
+        try:
+            _run_stock(loading.load(self.model), feed, self.values.libraries, optimise=False)
+        except CannotRun:
+            return False
+        return True
 
     def _finished_with(self, rules: list[Rule]) -> ir.Model:
         """The result again, with only these rules of the last phase."""
@@ -297,13 +305,10 @@ class _Verifier:
         return finish(job)
 
 
-_NO_KERNEL = ("NOT_IMPLEMENTED", "Could not find an implementation", "bfloat16")
-
-
 def _run_stock(model: ir.Model, feed: Mapping[str, Any], libraries: Sequence[str], optimise: bool) -> dict[str, Any]:
     types = {value.name: value.dtype for value in model.graph.inputs}
     if ir.DataType.BFLOAT16 in (*types.values(), *(value.dtype for value in model.graph.outputs)):
-        raise CannotRun("it exchanges no bfloat16 arrays with numpy")
+        raise CannotRun("it cannot exchange bfloat16 arrays with numpy")
     given = {
         name: value.astype(kind.numpy()) if isinstance(value, np.ndarray) and (kind := types[name]) else value
         for name, value in feed.items()

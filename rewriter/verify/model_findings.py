@@ -66,4 +66,4 @@ def wrong_gradient(
     else:
         who = f"one of the rules {listed(names, 8)}" if suspects else "rewriter itself, not a rule,"
     lines = [f"{who} {what}" + (f" at {place(engine, node)}" if node else ""), *details]
-    return Found(Findings(WRONG_GRADIENT, lines, names, node and describe(model_node(engine, node))))
+    return Found(Findings(WRONG_GRADIENT, lines, names, describe(model_node(engine, node)) if node else None))

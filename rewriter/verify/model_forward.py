@@ -134,8 +134,9 @@ class Forward:
         return Kernel(self.program, node, self.originals[node], self.values.libraries)
 
     def _exactly(self, value: ir.Value | None, depth: int) -> Any:
-        node = value and value.producer()
-        if depth <= 0 or node not in self.originals or not self.originals[node] or subgraphs(node):
+        if depth <= 0 or value is None or (node := value.producer()) is None:
+            return self.values[value]
+        if not self.originals.get(node) or subgraphs(node):
             return self.values[value]
         if (kernel := self._kernel(node)).is_random:
             return self.values[value]

@@ -67,7 +67,8 @@ def bind(job: Job, data: Mapping[str, np.ndarray], notes: list[str]) -> dict[ir.
     kept = next((size for size in fixed if isinstance(size, int)), _ROWS) if is_data_set else None
     if kept is not None and kept < min(rows):
         notes.append(f"of the {min(rows):,} rows of --data, the first {kept} were used")
-    bound, sizes = {}, {}
+    bound = {}
+    sizes: dict[Any, int] = {}
     for name, whole in data.items():
         array, fact = whole if kept is None else whole[:kept], program.fact(inputs[name])
         shape = array.shape if fact.shape is None else fact.shape

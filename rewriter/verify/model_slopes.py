@@ -97,7 +97,7 @@ def slope(
             point = shaped(x + (sign * step) * direction, arguments[edges[0]], np.float64 if wide else None)
             sides.append(run([point if index in edges else value for index, value in enumerate(arguments)]))
             points.append(flat(point))
-        pairs = [_difference(*three, step) for three in zip(centre, *sides)]
+        pairs = [_difference(y, up, down, step) for y, up, down in zip(centre, sides[0], sides[1])]
         taken = np.nan_to_num((points[0] - points[1]) / (2 * step), nan=0.0, posinf=0.0, neginf=0.0)
         return Slope([value for value, _ in pairs], [doubt for _, doubt in pairs], taken)
 
