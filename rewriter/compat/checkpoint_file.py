@@ -232,7 +232,7 @@ class _Writer:
         groups = flat.tables(builder, [self._group(name, group) for name, group in checkpoint.groups.items()])
         bag = flat.table(builder, *[self._properties(kind) for kind in (int, float, str)])
         fields = [(INT32, _VERSION), module, groups, bag]
-        root = flat.table(builder, *fields, *[None] * (_SEALED_SLOT - len(fields)), (BOOL, True))  # type: ignore[arg-type]
+        root = flat.table(builder, *fields, *[None] * (_SEALED_SLOT - len(fields)), (BOOL, True))
         builder.Finish(root, _IDENTIFIER)
         return builder.Output()  # type: ignore[no-any-return]
 

@@ -43,7 +43,6 @@ def derive(
     model: onnx.ModelProto, parameters: Sequence[onnx.TensorProto], trainable: Collection[str]
 ) -> tuple[onnx.ModelProto, onnx.ModelProto]:
     """The training and evaluation models for a forward model whose first output is the loss."""
-    model = _with_own_statistics(model)
     inputs = [graphs.like(tensor) for tensor in parameters]
     large = [graphs.like(t) for t in parameters if t.name in trainable or np.prod(t.dims) > _LONGEST_SETTING]
     light = graphs.with_inputs(model, large)
@@ -60,17 +59,18 @@ def derive(
     return training, graphs.with_inputs(for_evaluation(light), inputs)
 
 
-def _with_own_statistics(model: onnx.ModelProto) -> onnx.ModelProto:
-    """An exporter that merges equal tensors makes a fresh running variance a copy of the scale. `apply` would split
-    it off anew at each start, from the scale as trained by then, so that is done here, once for all artifacts."""
-    stored = set(graphs.names(model.graph.initializer))
-    copies = {node.output[0] for node in model.graph.node if node.op_type == "Identity" and node.input[0] in stored}
-    if not copies:
-        return model
+def with_own_statistics(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[str]]:
+    """The model with each running statistic as an initializer, and their names.
+
+    An exporter that merges equal tensors makes a fresh running variance a copy of the scale. `apply` would split it
+    off anew at each start, from the scale as trained by then, so that is done here, once for all artifacts.
+    """
     with as_training_error():
         others = open_job(ir.from_proto(model), Options(rules=tuple(graphs.RULES))).stored.others
-    split = [value for value, what in others.items() if what == STATISTIC and value.name in copies]
-    return graphs.with_stored(model, {v.name or "": v.const_value.numpy() for v in split if v.const_value is not None})
+    found = {value.name or "": value.const_value for value, what in others.items() if what == STATISTIC}
+    computed = {name for node in model.graph.node for name in node.output}
+    split = {name: tensor.numpy() for name, tensor in found.items() if name in computed and tensor is not None}
+    return graphs.with_stored(model, split) if split else model, set(found)
 
 
 def for_evaluation(model: onnx.ModelProto) -> onnx.ModelProto:

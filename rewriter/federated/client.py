@@ -40,7 +40,7 @@ def local_round(request: RecordDict, context: Context) -> RecordDict:
     plan, node, config = Plan.of(context.run_config), context.node_config, request.config_records["config"]
     if not ("model" in node and "data" in node):
         raise _Refusal("""start this node with --node-config 'model="MODEL.onnx" data="DATA"'""")
-    turn = config["server-round"]
+    turn = str(config["server-round"])
     seed = zlib.crc32(f"{plan.keywords.get('seed', 0)} {turn}".encode())  # each round has its own order and Dropout
     keywords = {**plan.keywords, "seed": seed}
     keywords |= {key: node[key] for key in ("rules", "provider", "threads") if key in node}

@@ -214,3 +214,15 @@ def test_statistics_that_the_exporter_merged_with_weights_stay_put(tmp_path):
     now, resumed = weights_of(state), opened(compat, tmp_path, "saved")[1]
     expected = np.mean((X @ now["w"] * now["scale"] + now["shift"] - T) ** 2)
     assert [module(X, T), resumed(X, T), module.eval()(X, T)] == pytest.approx([expected] * 3, rel=1e-4)
+
+
+def test_running_statistics_in_requires_grad_are_frozen(tmp_path):
+    model = normalised()
+    with pytest.warns(UserWarning, match="these are frozen: mean, var"):
+        artifacts.generate_artifacts(
+            model, [t.name for t in model.graph.initializer], None, LossType.MSELoss, OptimType.SGD, tmp_path
+        )
+    state, module, optimizer = opened(compat, tmp_path)
+    before, mean = weights_of(state), state.parameters["mean"]
+    train(module, optimizer, batches_for(model, module, 1))
+    assert not mean.requires_grad and not np.array_equal(mean.data, before["mean"])

@@ -40,6 +40,10 @@ def test_both_kinds_of_artifacts_give_its_numbers(tmp_path):
         for key in theirs:
             np.testing.assert_allclose([new[key], old[key]], [expected[key]] * 2, atol=1e-5, err_msg=f"{name}: {key}")
 
+    _, module, _ = ort_programs.opened(compat, tmp_path / "bce")
+    huge = np.full((1, 4), 1e4, np.float32), np.full((1, 3), 0.5, np.float32)
+    assert 100 < module(*huge) == pytest.approx(module.eval()(*huge)) and np.isfinite(module(*huge))
+
     # The old tool cannot load this evaluation model of its own.
     model, outputs = ort_programs.normalised(), []
     for folder in (tmp_path, tmp_path / "new"):

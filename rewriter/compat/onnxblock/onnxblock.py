@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import onnx
@@ -10,7 +11,7 @@ from rewriter.compat import graphs, training_model
 from rewriter.compat.errors import TrainingError, UnknownName
 from rewriter.compat.onnxblock import editing
 from rewriter.compat.onnxblock.blocks import Block
-from rewriter.diagnostics import suggestion
+from rewriter.diagnostics import listed, suggestion
 
 Parameters = tuple[list[onnx.TensorProto], list[onnx.TensorProto]]
 
@@ -62,12 +63,15 @@ class TrainingBlock(Block):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         results = self._built(args, kwargs)
-        model = _finished(self, results)
+        model, statistics = training_model.with_own_statistics(_finished(self, results))
         stored = set(graphs.names(model.graph.initializer))
         for name in self._trained:
             if name not in stored:
                 hint = suggestion(name, stored) or "only initializers can be parameters"
                 raise UnknownName(f"the model has no initializer {name!r}; {hint}")
+        if wrong := sorted(name for name in statistics if self._trained.get(name)):
+            warnings.warn(f"running statistics get no gradient, so these are frozen: {listed(wrong)}", stacklevel=2)
+            self._trained |= dict.fromkeys(wrong, False)
         parameters = [tensor for tensor in model.graph.initializer if tensor.name in self._trained]
         trainable = [tensor for tensor in parameters if self._trained[tensor.name]]
         self._models = training_model.derive(model, parameters, set(graphs.names(trainable)))
