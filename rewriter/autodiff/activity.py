@@ -16,6 +16,8 @@ from rewriter.graph import ordering
 @dataclass
 class Activity:
     varied: set[ir.Value]
+    sources: frozenset[ir.Value]
+    """The tensors at which the sweep ends, each of which needs its own gradient."""
     edges: dict[ir.Node, list[int]] = field(default_factory=dict)
     """The inputs of each node that need a gradient. A node whose bodies read a varied tensor may have none."""
     cut: dict[ir.Node, list[int]] = field(default_factory=dict)
@@ -26,7 +28,8 @@ class Activity:
 
 
 def analyse(engine: Engine, nodes: Sequence[ir.Node], wrt: Iterable[ir.Value]) -> Activity:
-    program, activity = engine.program, Activity(set(wrt))
+    sources = frozenset(wrt)
+    program, activity = engine.program, Activity(set(sources), sources)
     varied = activity.varied
     for node in nodes:
         _follow_codes(engine, node, activity)

@@ -110,6 +110,8 @@ def _rules_for(engine: Engine, node: ir.Node, edge: int, gradients: Gradients, f
     rules = [rule for rule in selection.candidates(engine, GRADIENT, node) if not rule.cut]
     deep: dict[Any, Match] = {}
     for match in selection.matches(engine, [rule for rule in rules if rule.deep], node, edge, gradients):
+        if any(value in flow.sources for inner in _under(match, edge) for value in inner.outputs):
+            continue  # it is made outside this body, where other tensors under it may vary
         if focus(match) in flow.varied and match.found.focus not in deep:
             deep[match.found.focus] = match
     usable = []

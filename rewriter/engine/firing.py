@@ -71,7 +71,7 @@ def rewrite(engine: Engine, match: Match) -> list[ir.Node]:
         start = len(engine.program.emitted)
         result = selection.evaluate(engine, rule, node, rule.replacement, found.bindings)
         results = _results(engine, node, result, start)
-    replace(engine, node, results, emitted)
+    replace(engine, node, results, emitted, rule.kind == "finish")
     return emitted
 
 
@@ -108,11 +108,17 @@ def is_used(engine: Engine, value: ir.Value) -> bool:
     return bool(value.uses()) or engine.program.is_held(value)
 
 
-def replace(engine: Engine, node: ir.Node, results: Sequence[ir.Value | None], emitted: Sequence[ir.Node]) -> None:
-    """A result that is new takes over the name and the marks of the output that it replaces."""
+def replace(
+    engine: Engine, node: ir.Node, results: Sequence[ir.Value | None], emitted: Sequence[ir.Node], last: bool = False
+) -> None:
+    """A result that is new takes over the name and the marks of the output that it replaces.
+
+    One that other rules may share does so only in the `last` phase, when marks no longer matter.
+    """
     op, program = engine.op, engine.program
     name = describe(node)  # an unnamed node is known by its output, whose name is about to move
-    free = {value for new in emitted if new not in op.shared and new.graph is node.graph for value in new.outputs}
+    private = (new for new in emitted if new not in op.shared or (last and new.inputs))
+    free = {value for new in private if new.graph is node.graph for value in new.outputs}
     for old, new in zip(node.outputs, results):
         if new is None or not old.name:
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable
@@ -90,13 +91,19 @@ def _leaves_last(order: list[ir.Node], reads: Callable[[ir.Node], list[ir.Value]
     one layer's gradients, and frees that layer's activations, before it turns to the layer below.
     """
     depths: dict[ir.Node | None, int] = {}
-    read: set[ir.Node | None] = set()
+    readers: collections.Counter[ir.Node | None] = collections.Counter()
     for node in order:
         producers = [value.producer() for value in reads(node)]
-        read.update(producers)
+        readers.update(producers)
         depths[node] = 1 + max((depths.get(producer, 0) for producer in producers), default=0)
-    leaves = sorted((node for node in order if node not in read), key=lambda node: -depths[node])
-    return [node for node in order if node in read] + leaves
+    last = []
+    for leaf in sorted((node for node in order if not readers[node]), key=lambda node: -depths[node]):
+        source = leaf.inputs[0].producer() if leaf.op_type == "Identity" and leaf.inputs[0] else None
+        if source is not None and source in depths and readers[source] == 1:  # the runtime drops the Identity
+            last.append(source)
+        last.append(leaf)
+    moved = set(last)
+    return [node for node in order if node not in moved] + last
 
 
 def settle(program: Program, graph: ir.Graph, keep: Iterable[ir.Value] = ()) -> None:
