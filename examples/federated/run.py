@@ -102,8 +102,11 @@ def federate(folder, settings):
             print(f"{name}: process {child.pid}", flush=True)
             return child
 
-        link = start("server", "flower-superlink", *local, "--port", port, "--disable-runtime-dependency-installation")
+        # Left to itself, the SuperLink would start the executor of the server app outside its process group.
+        apart = ["--isolation", "process", "--disable-runtime-dependency-installation"]
+        link = start("server", "flower-superlink", *local, "--port", port, *apart)
         wait_until_listening(link, port, folder / "server.log")
+        start("executor", "flower-superexec", "--insecure", "--runtime-api-address", f"127.0.0.1:{port}")
         for number, node_port in enumerate(node_ports, 1):
             own = folder / f"device{number}.toml"
             own.write_text(toml({"model": folder / "model.onnx", "data": folder / f"device{number}.npz", "threads": 1}))

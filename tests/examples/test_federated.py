@@ -53,6 +53,9 @@ def test_the_result_is_the_weighted_average_and_survives_a_node(tmp_path):
     assert example.returncode == 0, printed + (tmp_path / "run.log").read_text()
     assert re.findall(r"round \d of 2: loss \S+ on (\d)", printed) == ["2", "1"], printed
 
+    listing = subprocess.run(["ps", "-A", "-o", "pgid=,stat="], capture_output=True, text=True, check=True).stdout
+    assert not [row for row in map(str.split, listing.splitlines()) if row[0] in groups.values() and row[1][0] != "Z"]
+
     start = stored(tmp_path / "model.onnx")
     one, two = (local_run(tmp_path, device, start) for device in ("device1", "device2"))
     alone, last = local_run(tmp_path, "device1", first), stored(tmp_path / "tuned.onnx")
