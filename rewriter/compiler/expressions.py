@@ -24,6 +24,7 @@ DEEPEST_CALLS = 64
 QUESTIONS = ("known", "proved")
 """Builtins that answer false where their argument cannot be computed before the model runs."""
 
+_CONVERTING = ("tensor", "cast", "str")
 _MISUSE = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 Arguments = Callable[[Context, Bindings], tuple[list[Any], dict[str, Any]]]
@@ -250,7 +251,7 @@ def _call(name: str, arguments: Arguments, resolve: Resolver) -> Code:
         if builtin is None:
             raise Fault(f"{name} is {shown(local)}, not a function")
         op.charge(1)
-        values.charge_for(op, () if name == "len" else (*given, *named.values()))
+        values.charge_for(op, () if name == "len" else (*given, *named.values()), name in _CONVERTING)
         try:
             return builtin(op, *given, **named)
         except TypeError:

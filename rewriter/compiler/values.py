@@ -126,14 +126,14 @@ def check_length(op: Context, length: int) -> None:
     op.charge(max(0, length) // 4)
 
 
-def charge_for(op: Context, operands: Iterable[Any]) -> None:
+def charge_for(op: Context, operands: Iterable[Any], converts: bool = True) -> None:
     """Handing lists to a builtin or an operator costs by their length, that of the lists inside them included."""
     level, count = [item for item in operands if isinstance(item, list | str)], 0
     while level:
         if (count := count + sum(map(len, level))) > 2 * LONGEST_LIST:
             break
         level = [item for items in level if isinstance(items, list) for item in items if isinstance(item, list)]
-    op.charge(min(count, 2 * LONGEST_LIST) // 4)
+    op.charge(min(count, 2 * LONGEST_LIST) // (1 if converts else 4))
 
 
 def unary(op: Context, sign: str, value: Any) -> Any:

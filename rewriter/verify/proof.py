@@ -180,7 +180,8 @@ class Prover:
                 extra = [f"the fault may lie in {listed([r.name for r in found if r is not rule])}"] * (
                     len(found) > 1 and not outcome.rewritten.error
                 )
-                if outcome.failure.kind in ("value", "gradient") and not rule.bundled and not exemption(rule):
+                differs = outcome.failure.kind in ("value", "gradient") and "shape" not in outcome.failure.headline
+                if differs and not rule.bundled and not exemption(rule):
                     extra.append(_INEXACT_HINT.format(rule.name))
                 verdict = _verdict(rule, FAILED, outcome.failure.headline)
                 failed.setdefault(rule, dataclasses.replace(verdict, details=(*lines, *extra)))

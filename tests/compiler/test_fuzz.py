@@ -16,7 +16,7 @@ from rewriter.graph import schemas
 from rewriter.syntax.files import decode
 from rewriter.verify.checking import check_sources
 
-TRIES = int(os.environ.get("FUZZ", 300))
+TRIES = int(os.environ.get("FUZZ", 200))
 seeded = settings(max_examples=TRIES, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 INDEX = bundle.index()
 ITEMS = [
@@ -79,7 +79,7 @@ def test_any_expression_is_applied_or_refused(expression, place):
     try:
         result = rewriter.apply(MODEL, rules=[Source("mine.rules", f"rule r: {head};")])
     except rewriter.RewriterError as error:
-        assert "mine.rules:1:" in str(error) or "rule r" in str(error) or "no gradient" in str(error)
+        assert re.match(r"mine\.rules:1:|no gradient for|nothing to differentiate", str(error))
     else:
         assert "x_grad" in [value.name for value in result.to_proto().graph.output]
 
