@@ -57,6 +57,7 @@ class Outline:
     remarks: list[str] = field(default_factory=list)
     examples: list[str] = field(default_factory=list)
     is_declared: bool = True
+    is_function: bool = False
 
 
 def starting_file(name: str, library: Library, model: loading.ModelLike | None = None, node: str | None = None) -> str:
@@ -160,6 +161,7 @@ def _from_node(name: str, library: Library, model: loading.ModelLike, wanted: st
     kinds = [", ".join(type_text(kind) if kind else "none" for kind in side) for side in (reads, makes)]
     outline.remarks.append(f"Node {describe(node)} takes {kinds[0]} and gives {kinds[1]}.")
     if node.op_identifier() in loaded.functions:
+        outline.is_function = True
         outline.remarks.append("The model defines it as a function, so give `rewriter check` the model with --model.")
     texts = {n: _literal(schemas.attribute_value(a)) for n, a in node.attributes.items() if n in _nameable(outline)}
     settings = [f"{name}={text}" for name, text in texts.items() if text]
@@ -216,13 +218,14 @@ def _declaration(outline: Outline) -> list[str]:
     inputs = ", ".join(part.name + "?" * part.optional for part in outline.inputs)
     like = next(part.name for part in outline.inputs if part.is_float)
     outputs = ", ".join(
-        part.name + f": {like}" * (not index and part.is_float) for index, part in enumerate(outline.outputs)
+        part.name + f": {like}" * (not index and part.is_float and not outline.is_function)
+        for index, part in enumerate(outline.outputs)
     )
     declared = [name for name in attributes if not name[0].isupper()]
     settings = f" <{', '.join(declared)}>" if declared else ""
     pattern = ", ".join([inputs, *(f"{n}={v}" for n, v in zip(attributes, _variables(attributes, set())))])
     return [
-        "# After the colon stands a tensor with the output's type and shape.\n"
+        "# An output's type and shape are those of the tensor after its colon, or else of the operator's function.\n"
         f"op {operator}({inputs}){settings} -> ({outputs});",
         "# To prove a gradient, the checker must know what the operator computes: from --model, from --custom-ops, or\n"
         "# from a decomposition. With a decomposition alone, the gradient needs no rule.\n"

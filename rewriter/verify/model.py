@@ -18,7 +18,7 @@ from rewriter.compiler.rules import Rule
 from rewriter.diagnostics import RewriterError, counted, listed
 from rewriter.engine import worklist
 from rewriter.engine.state import Step, Sweep
-from rewriter.graph import loading, saving, schemas
+from rewriter.graph import loading, ordering, saving, schemas
 from rewriter.graph.loading import ModelLike
 from rewriter.graph.program import all_nodes, describe
 from rewriter.pipeline.finishing import finish
@@ -65,10 +65,7 @@ def _rewrite(job: Job) -> tuple[Job, Originals]:
     """All of `apply` but `finish`. Random nodes get seeds, so that every run of them draws the same."""
     originals = {node: node.inputs for node in job.program.graph if node not in job.program.retired}
     api.run_stages(job)
-    # Rules may leave markers for the last phase to spell out, and no runtime has those.
-    job.program.pinned.update(job.gradients.values())
-    markers = [node for node in all_nodes(job.program.graph) if node.domain == schemas.MARKER_DOMAIN]
-    worklist.run(job.engine, "finish", markers)
+    _spell_out_markers(job)
     for node in all_nodes(job.program.graph):
         signature = job.program.signature(node)
         if signature.schema is not None and signature.is_random and "seed" not in node.attributes:
@@ -76,6 +73,22 @@ def _rewrite(job: Job) -> tuple[Job, Originals]:
             is_float = signature.attributes["seed"].type is ir.AttributeType.FLOAT
             node.attributes["seed"] = ir.AttrFloat32("seed", float(seed)) if is_float else ir.AttrInt64("seed", seed)
     return job, originals
+
+
+def _spell_out_markers(job: Job) -> None:
+    """Rules may leave markers for the last phase, and no runtime has those. As there, dead readers do not count."""
+    program, graph = job.program, job.program.graph
+    if not any(node.domain == schemas.MARKER_DOMAIN and node not in program.retired for node in all_nodes(graph)):
+        return
+    terms = [term for sweep in job.engine.sweeps for step in sweep.steps for _, term in step.terms]
+    kept = [*map(program.current, (*graph.outputs, *job.gradients.values(), *program.updates.values(), *terms))]
+    program.pinned.update(kept)
+    needed = set(ordering.ancestors(graph, kept))
+    markers = [node for node in worklist.inner_first(graph) if node.domain == schemas.MARKER_DOMAIN]
+    for reader in {reader for node in markers for value in node.outputs for reader, _ in value.uses()}:
+        if reader.graph is graph and reader not in needed:
+            program.retire(reader)
+    worklist.run(job.engine, "finish", markers)
 
 
 class _Verifier:
@@ -317,7 +330,7 @@ def _run_stock(model: ir.Model, feed: Mapping[str, Any], libraries: Sequence[str
     with tempfile.TemporaryDirectory() as folder:
         saving.save(model, path := Path(folder, "model.onnx"))
         try:
-            session = execution.session(str(path), libraries, optimise)  # type: ignore[arg-type]
+            session = execution.session(str(path), libraries, optimise)
             return dict(zip((output.name for output in session.get_outputs()), session.run(None, given)))
         except Exception as error:  # onnxruntime's errors share no base class
             raise CannotRun(execution.brief(error)) from None

@@ -17,14 +17,23 @@ from rewriter.graph.program import subgraphs
 from rewriter.pipeline.job import Job
 from rewriter.verify import model_inputs
 from rewriter.verify.execution import CannotRun
-from rewriter.verify.model_findings import BROKEN_FORWARD, Findings, Found, broken_forward, model_node, wrong_gradient
-from rewriter.verify.model_kernels import Kernel, NodeFailure, Values
+from rewriter.verify.model_findings import (
+    BROKEN_FORWARD,
+    UNVERIFIED,
+    Findings,
+    Found,
+    broken_forward,
+    model_node,
+    wrong_gradient,
+)
+from rewriter.verify.model_kernels import Kernel, NodeFailure, Values, parts
 from rewriter.verify.model_slopes import agree, flat, typical
 
 Originals = Mapping[ir.Node, Sequence[ir.Value | None]]
 """The model's nodes with their inputs, which a node loses when it is replaced."""
 _SAME_VALUE = 2e-3
 _DEEPEST_PATTERN = 4
+_FAILS = "fails"
 
 
 class Forward:
@@ -43,11 +52,12 @@ class Forward:
         inputs = [v for v in self.program.graph.inputs if v not in given and not v.is_initializer()]
         guessed = [value for value in inputs if value in self.job.inputs]
         failure, furthest, tried = None, -1, set()
-        for recipe in model_inputs.RECIPES if guessed else model_inputs.RECIPES[:1]:
+        for recipe in model_inputs.recipes(self.job, guessed):
             self.values.known.clear()
             self.values.known.update(given)
             self.values.supply = model_inputs.supplier(self.job, self.values, recipe, seed)
-            key = tuple(zlib.crc32(flat(self.values[value]).tobytes()) for value in guessed)
+            arrays = [array for value in guessed for array in parts(self.values[value])]
+            key = tuple((array.shape, zlib.crc32(array.tobytes())) for array in arrays)
             if key in tried:
                 continue
             tried.add(key)
@@ -60,6 +70,10 @@ class Forward:
                 if len(self.values.known) > furthest:
                     failure, furthest = found, len(self.values.known)
         assert failure is not None
+        findings, shapes = failure.findings, [self.program.fact(value).shape or () for value in guessed]
+        if findings.lines[0].endswith(_FAILS) and not all(isinstance(size, int) for shape in shapes for size in shape):
+            findings.status = UNVERIFIED  # the sizes were guessed, so the model may well be sound
+            findings.lines[0] = f"the forward model runs on no made-up input: {findings.lines[0]}"
         advice = "they may not suit the model, so give real ones with --data FILE.npz"
         made_up = f"{counted(len(tried), 'set')} of inputs were made up; {advice}"
         failure.findings.lines.append(made_up if guessed else "no gradient was computed yet, so no rule is at fault")
@@ -73,7 +87,7 @@ class Forward:
             if own is not failure.node and own in self.rewrites and next(self._as_written(own), None) is not None:
                 rules = [firing.rule for firing in self.engine.origins[failure.node].lineage()]
                 raise wrong_gradient(self.engine, rules, own, "emits a node that fails", str(failure)) from None
-            raise broken_forward(self.engine, failure.node, "fails", str(failure)) from None
+            raise broken_forward(self.engine, failure.node, _FAILS, str(failure)) from None
         self._compare_rewrites()
         for start in self.starts:
             if not np.isfinite(flat(self.values[start])).all():

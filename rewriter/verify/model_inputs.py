@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from rewriter.verify.model_kernels import Values
 
 _PREFIX = "input/"
 _MOST_ROWS, _ROWS = 32, 4
+_SMALL_MODEL = 100
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,25 @@ class Recipe:
     """Of the other symbolic axes. Networks that halve an image several times need a power of two."""
     floats: str = "normal"
     only_ones: bool = False
+    sizes: tuple[tuple[Any, int], ...] = ()
+    """Symbolic sizes that have a value of their own."""
 
 
-RECIPES = [
+_RECIPES = [
     Recipe(batch, size, floats, only_ones)
     for batch, size in ((2, 3), (2, 8), (3, 3), (2, 32), (1, 64), (1, 1))
     for floats, only_ones in (("normal", False), ("unit", False), ("unit", True), ("above one", True))
 ]
+
+
+def recipes(job: Job, guessed: Sequence[ir.Value]) -> Iterator[Recipe]:
+    """A model may call a size symbolic and still work for one value alone. In a small one, that can be searched."""
+    yield from _RECIPES if guessed else _RECIPES[:1]
+    shapes = (job.program.fact(value).shape or () for value in guessed)
+    free = list(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, Size)))[-2:]
+    if free and job.report.nodes_before <= _SMALL_MODEL:
+        for chosen in itertools.product(range(1, 13), repeat=len(free)):
+            yield Recipe(2, 3, "unit", sizes=tuple(zip(free, chosen)))
 
 
 def read_data(path: str) -> dict[str, np.ndarray]:
@@ -96,7 +110,7 @@ def supplier(job: Job, values: Values, recipe: Recipe, seed: int) -> Callable[[i
     """Makes up an input when it is first read, since the shape of labels may depend on what the model computes."""
     program, report = job.program, job.report
     likes = {name: program.names.get(like) for like, name in (*report.seeds.items(), *report.tangents.items())}
-    sizes: dict[Any, int] = {}
+    sizes = dict(recipe.sizes)
     for value, array in values.known.items():
         sizes.update(zip(program.fact(value).shape or (), np.shape(array)))
 

@@ -15,7 +15,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from rewriter import progress
-from rewriter.graph import facts, ordering
+from rewriter.graph import facts, ordering, schemas
 from rewriter.graph.facts import Fact
 from rewriter.graph.program import Program, all_values, subgraphs
 from rewriter.pipeline.weights import stored_tensor
@@ -24,6 +24,8 @@ from rewriter.verify.execution import CannotRun
 
 Run = Callable[[Sequence[Any]], list[Any]]
 _IR_VERSION = 10
+_INNER_TYPE = "stash_type"
+"""The attribute by which a normalisation computes in float32, whatever its input is."""
 
 
 class NodeFailure(CannotRun):
@@ -121,8 +123,14 @@ def _as_model(program: Program, node: ir.Node, operands: list[ir.Value | None], 
 
 
 def _widened(model: onnx.ModelProto) -> onnx.ModelProto:
-    wide = protos.copy(model)
+    wide, opsets = protos.copy(model), {entry.domain: entry.version for entry in model.opset_import}
     protos.retype(wide.graph, protos.FLOAT, protos.DOUBLE)
+    for node in protos.all_nodes(wide.graph.node):
+        signature = schemas.standard(node.domain, node.op_type, opsets.get(node.domain, 1))
+        if signature is not None and _INNER_TYPE in signature.attributes:
+            kept = [attribute for attribute in node.attribute if attribute.name != _INNER_TYPE]
+            node.ClearField("attribute")
+            node.attribute.extend([*kept, helper.make_attribute(_INNER_TYPE, protos.DOUBLE)])
     for function in wide.functions:
         body = helper.make_graph(function.node, "body", [], [])
         protos.retype(body, protos.FLOAT, protos.DOUBLE)

@@ -104,7 +104,13 @@ def slope(
     is_widenable = precision(arguments[edges[0]]) < 1e-6
     with contextlib.suppress(CannotRun):
         if is_widenable:
-            return measure(_FINE * unit, wide=True)
+            fine = measure(_FINE * unit, wide=True)
+            if _doubt(fine) > 0.01 * sum(map(norm, fine.values)):  # a kink, or a kernel that is float32 inside
+                with contextlib.suppress(CannotRun):
+                    rough = measure(_ROUGH * unit / stretch, wide=True)
+                    return rough if _doubt(rough) < _doubt(fine) / 4 else fine
+            return fine
+
     with contextlib.suppress(CannotRun):
         bold = measure(_BOLD * unit / stretch, wide=False)
         if all(norm(doubt) <= _LINEAR * norm(value) for value, doubt in zip(bold.values, bold.doubts)):
@@ -115,6 +121,10 @@ def slope(
         if is_widenable:
             return measure(_FINE * unit, wide=True, reference=True)
     return measure(_ROUGH * unit / stretch**0.75, wide=False)
+
+
+def _doubt(found: Slope) -> float:
+    return sum(map(norm, found.doubts))
 
 
 def _difference(centre: Any, ahead: Any, behind: Any, step: float) -> tuple[np.ndarray, np.ndarray]:

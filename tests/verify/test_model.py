@@ -248,3 +248,16 @@ def test_a_model_that_onnxruntime_cannot_run_is_checked_on_the_reference(verify)
     same = {"head": "(double[1,2,4] x) => (double loss)", "k": normal(2, 2, 3, dtype=np.float64)}
     found = verify(f"y = Conv(x, k) {TOTAL}", **same)
     assert found["status"] == "right" and "the finished model was not run" in found["text"]
+
+
+@pytest.mark.parametrize(("shape", "status"), [((5, 7), "right"), ((50, 70), "unverified")])
+def test_sizes_that_only_seem_free(verify, shape, status):
+    body = f"wanted = Constant<value_ints={list(shape)}>() r = Reshape(x, wanted) y = Mul(r, k) {TOTAL}"
+    assert verify(body, head="(float[n,m] x) => (float loss)", k=normal(*shape))["status"] == status
+
+
+def test_a_normalisation_that_is_float32_inside_is_checked_sharply(tmp_path):
+    text = f"g (float[2,4,64] x) => (float loss) {{ n = GroupNormalization<num_groups=2>(x, s, b) y = Sin(n) {TOTAL} }}"
+    onnx.save(model(text, opset=21, s=normal(4), b=normal(4, seed=1)), path := tmp_path / "m.onnx")
+    out = command("verify", path, "--wrt", "x").out
+    assert "from end to end" in out and "kink" not in out
