@@ -59,9 +59,7 @@ def report() -> None:
         else:
             print("  10,000 nodes     not compared: onnx-ad is not installed")
         (seconds, memory), (more_seconds, more_memory) = _run(*apply[10_000]), _run(*apply[100_000])
-        print(
-            f"  100,000 nodes    {more_seconds / seconds:.1f}x the time and {more_memory / memory:.1f}x the memory of 10,000"
-        )
-        print(
-            f"  result           {len(onnx.load(paths[100_000].with_suffix('.grad.onnx')).graph.node) / 100_000:.2f}x the nodes"
-        )
+        growth = f"{more_seconds / seconds:.1f}x the time and {more_memory / memory:.1f}x the memory"
+        print(f"  100,000 nodes    {growth} of 10,000")
+        result = onnx.load(paths[100_000].with_suffix(".grad.onnx"))
+        print(f"  result           {len(result.graph.node) / 100_000:.2f}x the nodes")

@@ -69,9 +69,8 @@ def _measure(net: str, folder: Path, rounds: int) -> float:
             for name in ("fixed", "recompute")
         )
         time = rows["recompute"]["ms"] / ours["ms"]
-        print(
-            f"  --recompute      {lean / plain:.2f}x the activation memory ({lean:.0f} MB, {plain:.0f} MB), {time:.2f}x the time"
-        )
+        memory = f"{lean / plain:.2f}x the activation memory ({lean:.0f} MB, {plain:.0f} MB)"
+        print(f"  --recompute      {memory}, {time:.2f}x the time")
 
     head = [name for name in weights if name.rpartition(".")[0] == list(weights)[-1].rpartition(".")[0]]
     rows = race(net, folder, {"head": _applied(folder, "head", wrt=head), "forward": {"file": "model.onnx"}}, rounds)

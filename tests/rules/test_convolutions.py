@@ -90,7 +90,8 @@ STATISTICS = {"mean": normal(6), "var": np.abs(normal(6, seed=1)) + 0.5}
 @pytest.mark.parametrize("channels", [2, 4])
 def test_conv_then_batch_norm_then_relu6(sizes, channels):
     agree(
-        "c = Conv (x, w)  n, m, v = BatchNormalization <training_mode=1> (c, scale, bias, mean, var)  y = Clip (n, lo, hi)",
+        """c = Conv (x, w)  n, m, v = BatchNormalization <training_mode=1> (c, scale, bias, mean, var)
+           y = Clip (n, lo, hi)""",
         lambda x, w, scale, bias: F.relu6(F.batch_norm(F.conv2d(x, w), None, None, scale, bias, True)),
         {
             "x": normal(3, channels, 3, 2) + 1,
