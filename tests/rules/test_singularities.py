@@ -117,6 +117,13 @@ def test_the_angle_of_a_point_on_an_axis():
     agree("q = Div (a, b)  y = Atan (q)", torch.atan2, {"a": np.float32([2, -1]), "b": np.float32([0, 3])})
 
 
+def test_a_rule_of_several_nodes_stays_inside_its_body():
+    nodes = """q = Div (a, b)  c = Less (a, b)  y = If (c) <
+        then_branch = g1 () => (float r) { t = Atan (q)  r = Add (t, a) },
+        else_branch = g2 () => (float s) { s = Identity (a) }>"""
+    agree(nodes, lambda a, b: torch.atan2(a, b) + a, {"a": np.float32(1), "b": np.float32(2)})
+
+
 # ---- Masks
 
 MASK = np.array([[0, -INF, 0], [-INF, -INF, -INF]])
