@@ -231,10 +231,10 @@ class _Writer:
         module = flat.table(builder, *parameters, (BOOL, checkpoint.nominal), (BOOL, self.offset is not None))
         groups = flat.tables(builder, [self._group(name, group) for name, group in checkpoint.groups.items()])
         bag = flat.table(builder, *[self._properties(kind) for kind in (int, float, str)])
-        fields = [(INT32, _VERSION), module, groups, bag]
+        fields: list[int | tuple[type, int]] = [(INT32, _VERSION), module, groups, bag]
         root = flat.table(builder, *fields, *[None] * (_SEALED_SLOT - len(fields)), (BOOL, True))
         builder.Finish(root, _IDENTIFIER)
-        return builder.Output()  # type: ignore[no-any-return]
+        return builder.Output()
 
     def _tensors(self, tensors: Tensors) -> int:
         return flat.tables(self.builder, [self._tensor(name, array) for name, array in tensors.items()])
