@@ -118,7 +118,7 @@ def _named(op: Context, name: Any) -> ir.Value:
 
 
 def _dtype(op: Context, like: Any) -> ir.DataType:
-    if isinstance(like, int) and like in iter(ir.DataType) and like:
+    if isinstance(like, int) and like in list(ir.DataType) and like:
         return ir.DataType(like)
     if (dtype := _fact(op, like).dtype) is None:
         raise Unknown(f"the type of {_name(op, like)!r} is not known")
@@ -242,7 +242,7 @@ def _fold(op: Context, function: Any, start: Any, items: Any) -> Any:
 def _function(value: Any) -> Callable[..., Any]:
     if not callable(value):
         raise Fault(f"expected a function, got {shown(value)}")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def _join(op: Context, items: Any, separator: Any = "") -> str:

@@ -62,7 +62,7 @@ class Rule:
 
     @functools.cached_property
     def guard(self) -> Code | None:
-        return self.syntax.guard and compile_expression(self.syntax.guard, self.resolve)
+        return None if self.syntax.guard is None else compile_expression(self.syntax.guard, self.resolve)
 
     @functools.cached_property
     def replacement(self) -> Code:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -18,7 +19,8 @@ def body_of(engine: Engine, node: ir.Node) -> ir.Function | None:
     program = engine.program
     if (local := program.model.functions.get(node.op_identifier())) is not None:
         return local
-    if (schema := program.signature(node).schema) is None:
+    schema: Any = program.signature(node).schema  # its type stubs leave out the function bodies
+    if schema is None:
         return None
     version = program.version(node)
     if usable := [v for v in schema.context_dependent_function_opset_versions if v <= version]:

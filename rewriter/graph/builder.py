@@ -234,7 +234,7 @@ class Builder(onnxscript.BuilderBase):
         if self._recalled(key) is None:
             with self.inside(label="rewriter/size"):
                 self._known[key] = result = self._sizes(value, entries, dtype)
-                self.shared.add(result.producer())
+                self.shared.update(filter(None, [result.producer()]))
         return self.program.current(self._known[key])
 
     def _sizes(self, value: Any, entries: list[Any], dtype: ir.DataType) -> ir.Value:
