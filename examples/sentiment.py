@@ -51,7 +51,7 @@ def rated_words():
 def encoded(tokenizer, texts):
     ids = np.zeros((len(texts), TOKENS), np.int64)
     for row, text in zip(ids, texts):
-        *start, end = tokenizer.encode(text).ids
+        *start, end = filter(None, tokenizer.encode(text).ids)  # 0 is padding
         tokens = [*start[: TOKENS - 1], end]
         row[: len(tokens)] = tokens
     return {"input_ids": ids, "attention_mask": (ids > 0).astype(np.int64), "token_type_ids": np.zeros_like(ids)}
@@ -86,8 +86,7 @@ def main():
     model, data, tuned = (str(options.folder / name) for name in ("model.onnx", "train.npz", "tuned.onnx"))
 
     encoder = hf_hub_download(REPOSITORY, f"onnx/model{'_quantized' * options.quantized}.onnx")
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.no_padding()
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     onnx.save(classifier(encoder, tokenizer), model)
     train, test = rated_words()
     np.savez(data, **encoded(tokenizer, list(train)), labels=list(train.values()))

@@ -139,17 +139,28 @@ def _with_unit_axes(spec: Input, array: np.ndarray) -> np.ndarray:
 
 
 def _row_axes(arrays: Arrays, inputs: Sequence[Input]) -> dict[str, int]:
-    """The first axis, unless another is named for the batch. An array of just its input's fixed shape has none."""
+    """The first axis, unless another is named for the batch. An array of just its input's fixed shape has none.
+
+    Where the model gives its inputs different lengths, as a detector does to images and boxes, rows do not
+    correspond. Then no array has such an axis, and the file is one batch.
+    """
     axes = {}
     for spec in inputs:
         named = [i for i, size in enumerate(spec.shape or ()) if isinstance(size, str) and "batch" in size.lower()]
         if arrays[spec.name].ndim > max(named[:1], default=0):
             axes[spec.name] = named[0] if named else 0
-    exact = [spec.name for spec in inputs if spec.name in axes and spec.shape == arrays[spec.name].shape]
-    if len(exact) == len(axes):
-        return axes if len({len(arrays[name]) for name in exact}) == 1 else {}
-    fixed = {spec.shape[axes[spec.name]] for spec in inputs if spec.shape and spec.name in axes.keys() - exact}
-    return {name: axis for name, axis in axes.items() if name not in exact or len(arrays[name]) in fixed}
+    specs = [spec for spec in inputs if spec.name in axes]
+    counts = {spec.name: arrays[spec.name].shape[axes[spec.name]] for spec in specs}
+    if len(set(counts.values())) < 2:
+        return axes
+    stated = {spec.name: spec.shape[axes[spec.name]] if spec.shape else None for spec in specs}
+    lead = stated[specs[0].name]
+    if specs[0].shape != arrays[specs[0].name].shape:
+        specs = [spec for spec in specs if spec.shape != arrays[spec.name].shape or stated[spec.name] == lead]
+    odd = [spec for spec in specs if counts[spec.name] != counts[specs[0].name]]
+    if odd and all(not spec.is_label and stated[spec.name] not in (None, lead) for spec in odd):
+        return {}
+    return {spec.name: axes[spec.name] for spec in specs}
 
 
 def _checked(path: PathLike, data: Dataset, inputs: Sequence[Input]) -> Dataset:
@@ -159,6 +170,8 @@ def _checked(path: PathLike, data: Dataset, inputs: Sequence[Input]) -> Dataset:
         raise RewriterError(f"the arrays in {path} must have as many rows each, but {shown}")
     sizes = (spec.shape[data.axes[spec.name]] for spec in inputs if spec.shape and spec.name in data.axes)
     data.fixed = next((size for size in sizes if isinstance(size, int)), None) if data.axes else 1
+    if not data.axes:
+        data.notes.append(f"the arrays in {path} have no rows in common, so the whole file is one batch")
     if data.rows < (data.fixed or 1):
         raise RewriterError(f"{path} has {counted(data.rows, 'row')}, but one batch needs {data.fixed or 1}")
     try:

@@ -85,10 +85,25 @@ def test_the_adapter_of_a_quantised_weight_is_exported_beside_it(text, tmp_path)
     np.testing.assert_array_equal(stored(check_training(source, tmp_path))["w"], codes)
 
 
-def check_training(source, folder):
+def test_four_bit_weights(tmp_path):
+    text = "p = Tile(x, times) y = com.microsoft.MatMulNBits<K=16, N=4, bits=4, block_size=16>(p, w, scale)"
+    codes = np.random.default_rng(0).integers(0, 256, (4, 1, 8), np.uint8)
+    more = {"w": codes, "scale": np.full(4, 0.01, np.float32), "times": np.int64([1, 4])}
+    check_training(layer(text, 13, ["com.microsoft"], **more), tmp_path, rank=4)
+
+
+def test_weights_that_are_passed_to_a_function(tmp_path):
+    source = layer("y = local.Linear(x, w)", domains=["local"], w=W)
+    source.functions.append(
+        onnx.parser.parse_function('<domain: "local", opset_import: ["": 18]> Linear(a, b) => (c) { c = MatMul(a, b) }')
+    )
+    assert len(onnx.load(check_training(source, tmp_path)).functions) == 1
+
+
+def check_training(source, folder, rank=2):
     given = {"x": normal(8, 4), "labels": normal(8, 4) @ (W + 0.5)}
     onnx.save(source, folder / "m.onnx")
-    trained = trainer(folder / "m.onnx", loss_fn="mse", lora="w", rank=2, lr=0.05)
+    trained = trainer(folder / "m.onnx", loss_fn="mse", lora="w", rank=rank, lr=0.05)
     losses = [trained.step(given) for _ in range(30)]
     assert losses[-1] < 0.2 * losses[0]
     trained.save(folder / "saved")

@@ -125,6 +125,19 @@ def test_rows_lie_on_the_axis_that_is_named_for_the_batch(tmp_path):
     assert [array.shape for array in next(found.batches(4)).values()] == [(3, 4, 2), (2,), (4, 2)]
 
 
+@pytest.mark.parametrize("images", ["2", "n"])
+def test_arrays_whose_rows_do_not_correspond_are_one_batch(tmp_path, images):
+    source = model(
+        f"""g (float[{images}, 3] x, int64[boxes] owner) => (float[boxes, 3] loss) {{
+            a = Mul(x, w) loss = Gather(a, owner) }}""",
+        w=normal(3),
+    )
+    given = {"x": normal(2, 3), "owner": np.int64([0, 0, 0, 1, 1])}
+    found = npz(tmp_path, trainer(source, loss_fn=None), **given)
+    (only,) = found.batches(found.fixed)
+    assert_same(only, given)
+
+
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [

@@ -39,7 +39,8 @@ def test_the_loss_is_halved_and_the_exported_file_runs(case, epochs, tmp_path):
     assert outcome.status == 0, outcome.err
     assert run(str(output), given)["loss"].sum() < run(str(source), given)["loss"].sum() / 2
     original, tuned = onnx.load(source), onnx.load(output)
-    assert (tuned.graph.input, tuned.opset_import) == (original.graph.input, original.opset_import)
+    assert (tuned.graph.input, tuned.graph.output) == (original.graph.input, original.graph.output)
+    assert [entry.version for entry in tuned.opset_import] == [17]
 
 
 def test_the_digits_example(tmp_path):
