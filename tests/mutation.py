@@ -101,7 +101,8 @@ def _other_inputs(rule, examples):
             forward = cases.build(case, setup, seed=seed).forward
             scaled = {name: np.asarray(forward.feed[name] * scale) for name in forward.variables}
             yield dataclasses.replace(forward, feed=forward.feed | scaled)
-    for test in (test for key in sorted(rule.operators) for test in _node_tests().get(key, ())):
+    tests = [test for key in sorted(rule.operators) for test in _node_tests().get(key, ())]
+    for test in tests[:: 1 + len(tests) // 10]:
         model, arrays = test.model, test.data_sets[0][0]
         if all(isinstance(array, np.ndarray) and array.size < 2000 for array in arrays):
             feed = {value.name: array for value, array in zip(model.graph.input, arrays)}

@@ -98,6 +98,7 @@ def check_sources(sources: Sequence[Source], models: Paths = (), custom_ops: Pat
     items = [item for source in sources for item in parse(source)]
     findings.warnings += [warning for item in items for warning in lint.unused_variables(item)]
     findings.warnings += lint.unused_definitions(items)
+    findings.warnings += [f"{source.path} is empty" for source in sources if not source.text.strip()]
     _postpone_decompositions(library, findings)
     functions, nodes = _from_models(models)
     setup = Setup(library, functions, tuple(map(_kernel_library, custom_ops)), nodes)

@@ -50,8 +50,11 @@ def _serve() -> None:
     os.dup2(2, 1)  # a kernel may print
     import onnxruntime
 
-    while sys.stdin.buffer.peek(1):
-        model, feed, libraries = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            model, feed, libraries = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         timer = threading.Timer(_LONGEST_RUN, os._exit, (1,))
         timer.start()
         with contextlib.suppress(Exception):

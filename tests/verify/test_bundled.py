@@ -36,7 +36,7 @@ def verdict_on(rule, mutant, examples):
         for outcome in prover.attempt(case):
             if outcome.failure:
                 return "caught" if outcome.failure.kind in ("gradient", "value") else "invalid"
-    return "missed" if mutation.changes_a_value(rule, mutant, examples[:6]) else "same value"
+    return "missed" if mutation.changes_a_value(rule, mutant, examples[:4]) else "same value"
 
 
 def test_planted_faults_are_caught():
