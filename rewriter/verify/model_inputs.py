@@ -45,9 +45,11 @@ _RECIPES = [
 def recipes(job: Job, guessed: Sequence[ir.Value]) -> Iterator[Recipe]:
     """A model may call a size symbolic and still work for one value alone. In a small one, that can be searched."""
     yield from _RECIPES if guessed else _RECIPES[:1]
-    shapes = (job.program.fact(value).shape or () for value in guessed)
-    free = list(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, Size)))[-2:]
-    if free and job.report.nodes_before <= _SMALL_MODEL:
+    shapes = [job.program.fact(value).shape or () for value in guessed]
+    symbols = list(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, Size)))
+    if later := [size for size in symbols if size not in shapes[0]]:  # they may follow from the first input's
+        yield Recipe(2, 8, "unit", sizes=tuple((size, 1) for size in later))  # and a 1 broadcasts to any
+    if (free := symbols[-2:]) and job.report.nodes_before <= _SMALL_MODEL:
         for chosen in itertools.product(range(1, 13), repeat=len(free)):
             yield Recipe(2, 3, "unit", sizes=tuple(zip(free, chosen)))
 

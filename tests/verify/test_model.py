@@ -261,3 +261,11 @@ def test_a_normalisation_that_is_float32_inside_is_checked_sharply(tmp_path):
     onnx.save(model(text, opset=21, s=normal(4), b=normal(4, seed=1)), path := tmp_path / "m.onnx")
     out = command("verify", path, "--wrt", "x").out
     assert "from end to end" in out and "kink" not in out
+
+
+def test_a_size_that_follows_from_another(verify):
+    body = f"h = Mul(x, k) twice = Concat<axis=1>(h, h) p = Pad(twice, pads) y = Mul(p, mix) {TOTAL}"
+    found = verify(
+        body, head="(float[n,a] x, float[n,b] mix) => (float loss)", k=normal(1), pads=np.int64([0, 20, 0, 0])
+    )
+    assert found["status"] == "right" and "mix [2, 1]" in found["text"]
