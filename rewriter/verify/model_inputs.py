@@ -37,18 +37,19 @@ class Recipe:
 
 _RECIPES = [
     Recipe(batch, size, floats, only_ones)
-    for batch, size in ((2, 3), (2, 8), (3, 3), (2, 32), (1, 64), (1, 1))
+    for batch, size in ((2, 3), (2, 8), (3, 3), (2, 32), (1, 64))
     for floats, only_ones in (("normal", False), ("unit", False), ("unit", True), ("above one", True))
 ]
 
 
 def recipes(job: Job, guessed: Sequence[ir.Value]) -> Iterator[Recipe]:
     """A model may call a size symbolic and still work for one value alone. In a small one, that can be searched."""
-    yield from _RECIPES if guessed else _RECIPES[:1]
+    yield from _RECIPES
     shapes = [job.program.fact(value).shape or () for value in guessed]
     symbols = list(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, Size)))
     if later := [size for size in symbols if size not in shapes[0]]:  # they may follow from the first input's
         yield Recipe(2, 8, "unit", sizes=tuple((size, 1) for size in later))  # and a 1 broadcasts to any
+    yield Recipe(1, 1, "unit")  # late, since it shows least
     if (free := symbols[-2:]) and job.report.nodes_before <= _SMALL_MODEL:
         for chosen in itertools.product(range(1, 13), repeat=len(free)):
             yield Recipe(2, 3, "unit", sizes=tuple(zip(free, chosen)))
