@@ -57,7 +57,7 @@ def read(path: Path) -> onnx.ModelProto:
         if proto.HasField("graph"):
             return proto
     except DecodeError as error:
-        if "depth" in str(error).lower():
+        if wire.is_nested_deeper(data, limits.DEEPEST_NESTING):
             raise limits.too_deep() from None
         if re.search("memory|alloc", str(error).lower()):
             raise MemoryError from None

@@ -1,4 +1,4 @@
-"""Protobuf's encoding, for the two jobs in which its library would need too much memory."""
+"""Protobuf's encoding, for the jobs in which its library needs too much memory or gives no reason."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 GRAPH, NODE, INITIALIZER, RAW_DATA = 7, 1, 5, 9  # field numbers in onnx.proto
-_VARINT, _SIZED = 0, 2  # the two kinds of field that a model and a graph have
+_FUNCTION, _FUNCTION_NODE, _ATTRIBUTE, _BODY = 25, 7, 5, 6
+_VARINT, _SIZED, _FOUR_BYTES = 0, 2, 5  # the kinds of field that a model has, outside its tensors
 
 Parts = list[Any]
 """Bytes, and tensors that stand for their bytes."""
@@ -42,9 +43,28 @@ def has_more_nodes(model: bytes, most: int) -> bool:
         return False
 
 
+def is_nested_deeper(model: bytes, most: int) -> bool:
+    """For a message that the parser refuses, since not every version of it says why."""
+
+    def inside(spans: list[tuple[int, int]], number: int) -> list[tuple[int, int]]:
+        return [entry for span in spans for entry in _entries(model, number, *span)]
+
+    whole = [(0, len(model))]
+    try:
+        nodes = inside(inside(whole, GRAPH), NODE) + inside(inside(whole, _FUNCTION), _FUNCTION_NODE)
+        for _ in range(most):
+            nodes = inside(inside(inside(nodes, _ATTRIBUTE), _BODY), NODE)
+        return bool(inside(inside(nodes, _ATTRIBUTE), _BODY))
+    except (IndexError, ValueError):
+        return False
+
+
 def _entries(data: bytes, number: int, position: int, end: int) -> Iterator[tuple[int, int]]:
     while position < end:
         tag, position = _decoded(data, position)
+        if tag & 7 == _FOUR_BYTES:
+            position += 4
+            continue
         value, position = _decoded(data, position)
         if tag < 8 or tag & 7 not in (_VARINT, _SIZED):
             raise ValueError
