@@ -10,7 +10,6 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 from rewriter import RewriterError
-from rewriter.compiler import bundle
 from rewriter.compiler.expressions import Definition
 from rewriter.compiler.library import Library, bundled_definition
 from rewriter.compiler.rules import compile_rule
@@ -62,11 +61,12 @@ def _mutant(rule, old, new):
 
 
 def mutants(rule):
-    """One seeded fault of each kind that the rule's formula has room for, with its description."""
+    """One seeded fault of each kind, with its description: in the rule itself, or else in a definition beside it."""
     rng, body = random.Random(rule.name), rule.syntax.body
-    parts = [p for p in cases.reachable(body, rule.resolve) if p.span.source.path != bundle.PRELUDE]
+    beside = [part for part in cases.reachable(body, rule.resolve) if part.span.source is body.span.source]
     for kind in KINDS:
-        sites = [(part, new) for part in parts for new in _changes(part, kind)]
+        sites = [(part, new) for part in tree.walk(body) for new in _changes(part, kind)]
+        sites = sites or [(part, new) for part in beside for new in _changes(part, kind)]
         sites += [(body, tree.Unary(body.span, "-", body))] * (kind == "flip a sign")
         if sites:
             old, new = rng.choice(sites)
