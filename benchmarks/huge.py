@@ -2,7 +2,7 @@
 
     python benchmarks/huge.py [--megabytes 2560] [--cap 500] [--folder DIR] [--quick]
 
-It needs Linux, and free disk space of five times the weights. Each command runs in a process of its own, and writes
+It needs Linux, and free disk space of seven times the weights. Each command runs in a process of its own, and writes
 to another folder than the model's. The exit status is 1 if a command fails or passes the cap.
 """
 

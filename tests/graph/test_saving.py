@@ -180,7 +180,7 @@ def test_after_a_kill_at_any_step_the_output_is_the_old_or_the_new(tmp_path, sma
 
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read as Linux reports it")
 def test_memory_does_not_grow_with_the_weights():
-    """The benchmark, scaled down: Python with its packages takes about 110 MB, and a layer 64 MB."""
+    """The benchmark, scaled down: Python with its packages takes about 125 MB, and a layer 64 MB."""
     arguments = ["--megabytes", "128", "--cap", "180", "--quick"]
     done = subprocess.run([sys.executable, ROOT / "benchmarks/huge.py", *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
