@@ -22,6 +22,8 @@ class Outline(NamedTuple):
         for name, kind in given.items():
             if kind and kind != self.types.get(name, kind):
                 return wrong_type(name, self.types[name], kind)
+        if "keepdims" in given and any(a.name == "keepdims" and a.i not in (0, 1) for a in node.attribute):
+            return "takes keepdims as 0 or 1"  # runtimes disagree on other numbers
         for name in self.required:
             if name not in given:
                 return f"lacks its attribute {name}"
@@ -47,6 +49,8 @@ def wrong_type(name: str, wanted: int, given: int) -> str:
 def of(domain: str, name: str, opsets: Mapping[str, int]) -> Outline | None:
     """None for an operator without a schema, and for Gradient, whose schema hand-built files bend."""
     signature = schemas.standard(domain, name, opsets.get(domain, 1))
+    if signature is None and domain == "":  # it may be used ahead of its opset
+        signature = next(iter(schemas.history((domain, name))), None)
     if signature is None or signature.schema is None or (domain, name) == schemas.GRADIENT_OPERATOR:
         return None
     schema, types = signature.schema, {key: int(spec.type or 0) for key, spec in signature.attributes.items()}
