@@ -153,10 +153,12 @@ def _restored(place: ir.ExternalTensor, data: Any) -> tensors.Streamed:
 
 def check_model(checkpoint: Checkpoint, model: ir.Model, path: files.PathLike) -> None:
     """Refuse a checkpoint that began from another model. Frozen weights and the graph must be the same too."""
-    if digest(pack(model)) == digest(checkpoint.model):
+    # A tensor has several encodings, and libraries change theirs. So both models take the same way to their bytes.
+    model, saved = loading.load(model), loading.load(unpack(checkpoint.model, path))
+    if digest(pack(model)) == digest(pack(saved)):
         return
     ours = {name: value.const_value for name, value in model.graph.initializers.items()}
-    theirs = {name: value.const_value for name, value in unpack(checkpoint.model, path).graph.initializers.items()}
+    theirs = {name: value.const_value for name, value in saved.graph.initializers.items()}
     differing = (
         name
         for name in dict.fromkeys([*theirs, *ours])

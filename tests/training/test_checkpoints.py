@@ -94,6 +94,22 @@ def test_a_checkpoint_of_another_model_is_refused(saved, tmp_path, other, cause)
     assert outcome.status == 1 and "run.checkpoint is of another model" in outcome.err and cause in outcome.err
 
 
+@pytest.mark.parametrize("width", [6, 400, 2000])
+def test_the_same_model_is_known_however_its_tensors_are_encoded(tmp_path, width):
+    def listed(name, *shape):
+        return onnx.helper.make_tensor(name, onnx.TensorProto.FLOAT, shape, normal(*shape).ravel().tolist())
+
+    source = classifier()
+    source.graph.ClearField("initializer")
+    source.graph.initializer.extend([listed("w1", 4, width), listed("w2", width, 3), listed("b2", 3)])
+    source.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["b1"], value=listed("b1", width)))
+    onnx.save(source, tmp_path / "m.onnx")
+    trainer(tmp_path / "m.onnx").save(tmp_path / "saved")
+    Trainer.load(tmp_path / "saved").save(tmp_path / "again")
+    for name in ("saved", "again"):
+        assert command("export", tmp_path / "m.onnx", tmp_path / name).err == ""
+
+
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
 def test_a_failed_save_leaves_the_last_checkpoint(saved, monkeypatch, failure):
     def fail(descriptor):
