@@ -35,7 +35,7 @@ def _figure(path: files.PathLike) -> tuple[Any, str]:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise RewriterError("--plot needs matplotlib: pip install 'rewriter[plot]'") from None
+        raise RewriterError("--plot needs matplotlib: pip install matplotlib") from None
     figure, kind = Figure(figsize=(6.4, 4), layout="constrained"), os.path.splitext(path)[1][1:].lower()
     if kind not in figure.canvas.get_supported_filetypes():
         raise RewriterError(f"--plot {path}: the name must end in the picture's format, such as .png, .svg or .pdf")
