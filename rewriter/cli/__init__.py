@@ -20,8 +20,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"rewriter {metadata.version('rewriter')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
-        if not os.path.exists(os.path.join(os.path.dirname(__file__), f"{name}.py")):
-            continue
         module = importlib.import_module(f"rewriter.cli.{name}")
         module.add_parser(commands).set_defaults(run=module.run)
     parsed = parser.parse_args(arguments)

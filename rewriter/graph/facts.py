@@ -55,10 +55,9 @@ def of_tensor(tensor: Any, with_content: bool = True) -> Fact:
     small = with_content and tensor.dtype in _NUMBERS and tensor.size <= LONGEST_CONTENT
     if not small:
         return Fact(tensor.dtype, shape)
-    array = tensor.numpy()
-    return Fact(
-        tensor.dtype, shape, tuple((array.astype(np.float64) if tensor.dtype in FLOATS else array).ravel().tolist())
-    )
+    with np.errstate(invalid="ignore"):  # a signalling NaN is a value like any other
+        array = tensor.numpy().astype(np.float64) if tensor.dtype in FLOATS else tensor.numpy()
+    return Fact(tensor.dtype, shape, tuple(array.ravel().tolist()))
 
 
 def declared(value: ir.Value | ir.TypeAndShape) -> Fact:
