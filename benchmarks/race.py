@@ -22,11 +22,6 @@ THREADS = 2
 Job = dict[str, Any]
 
 
-def resident_mb() -> float:
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmRSS"))
-    return int(line.split()[1]) / 1024
-
-
 def _graph(job: Job) -> Any:
     """One run of a file on stock onnxruntime, with every weight that it accepts fed."""
     import onnxruntime
@@ -39,7 +34,6 @@ def _graph(job: Job) -> Any:
         **{v.name: weights[v.name] for v in session.get_overridable_initializers() if v.name in weights},
     }
     names = [value.name for value in session.get_outputs()]
-    (folder / f"{job['file']}.loaded").write_text(str(resident_mb()))
 
     def step() -> Any:
         values = dict(zip(names, session.run(names, feed)))

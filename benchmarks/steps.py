@@ -7,6 +7,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import activations
 import numpy as np
 from race import Job, race
 
@@ -63,14 +64,11 @@ def _measure(net: str, folder: Path, rounds: int) -> float:
     print(f"  symbolic batch   {rows['symbolic']['ms'] / ours['ms']:.2f}x the fixed batch")
     print(f"  peak memory      {ours['mb'] / torch['mb']:.2f}x PyTorch ({ours['mb']:.0f} MB, {torch['mb']:.0f} MB)")
     if "recompute" in rows:
-        gradients = sum(weight.nbytes for weight in weights.values()) / 2**20
-        plain, lean = (
-            rows[name]["mb"] - float((folder / f"{name}.onnx.loaded").read_text()) - gradients
-            for name in ("fixed", "recompute")
-        )
-        time = rows["recompute"]["ms"] / ours["ms"]
-        memory = f"{lean / plain:.2f}x the activation memory ({lean:.0f} MB, {plain:.0f} MB)"
-        print(f"  --recompute      {memory}, {time:.2f}x the time")
+        batch, lean = dict(np.load(folder / "batch.npz")), rows["recompute"]
+        before, after = (activations.peak_mb(folder / f"{name}.onnx", batch) for name in ("fixed", "recompute"))
+        print(f"  --recompute      {lean['ms'] / ours['ms']:.2f}x the time")
+        print(f"                   {after / before:.2f}x the live activations ({after:.0f} MB, {before:.0f} MB)")
+        print(f"                   {lean['mb'] / ours['mb']:.2f}x the peak memory ({lean['mb']:.0f} MB)")
 
     head = [name for name in weights if name.rpartition(".")[0] == list(weights)[-1].rpartition(".")[0]]
     rows = race(net, folder, {"head": _applied(folder, "head", wrt=head), "forward": {"file": "model.onnx"}}, rounds)

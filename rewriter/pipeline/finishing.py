@@ -6,6 +6,7 @@ import collections
 
 import onnx_ir as ir
 
+from rewriter.autodiff import blockers
 from rewriter.diagnostics import RewriterError, listed
 from rewriter.engine import functions, worklist
 from rewriter.engine.upgrade import upgrade
@@ -34,6 +35,7 @@ def finish(job: Job) -> ir.Model:
     ordering.settle(program, graph)
     fired = len(engine.trace)
     worklist.run(engine, "finish", worklist.inner_first(graph))
+    blockers.raise_if_blocked(engine)  # a forward rule of any phase may have called `pullback`
     if job.halves:
         _narrow(job)
     if len(engine.trace) > fired or job.halves:

@@ -105,3 +105,9 @@ def test_emitted_nodes_are_named_after_their_node_and_rule():
     forward = graph("y = Tanh(x)")
     forward.graph.node[0].name = "layer"
     assert any(node.name.startswith("layer/tanh/") for node in rewriter.apply(forward).to_proto().graph.node)
+
+
+def test_a_blocker_inside_a_forward_rule_is_reported(tmp_path):
+    path = rules_file(tmp_path, "rule r: Neg(x) => pullback(fn(t) { acme::Foo(t) }, x, x);")
+    with pytest.raises(rewriter.RewriterError, match="no gradient for acme::Foo"):
+        rewriter.apply(graph("y = Neg(x)"), rules=path, no_grad=True)
