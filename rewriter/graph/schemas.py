@@ -131,7 +131,7 @@ def standard(domain: str, name: str, version: int) -> Signature | None:
 
     attributes = {
         key: Attribute(
-            ir.AttributeType(spec.type.value),
+            ir.AttributeType(int(spec.type)),  # type: ignore[call-overload]
             attribute_value(ir.serde.deserialize_attribute(spec.default_value)) if spec.default_value.type else None,
         )
         for key, spec in sorted(schema.attributes.items())
