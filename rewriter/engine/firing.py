@@ -71,6 +71,9 @@ def rewrite(engine: Engine, match: Match) -> list[ir.Node]:
         start = len(engine.program.emitted)
         result = selection.evaluate(engine, rule, node, rule.replacement, found.bindings)
         results = _results(engine, node, result, start)
+    if node in engine.program.native or node.domain == schemas.MARKER_DOMAIN:
+        whole = not rule.bundled or rule.kind == "upgrade"
+        engine.program.native.update(new for new in emitted if whole or new.op_type == node.op_type)
     replace(engine, node, results, emitted, rule.kind == "finish")
     return emitted
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from rewriter.compiler import values
 from rewriter.compiler.context import Bindings, Code
-from rewriter.compiler.matching import Found, Mismatch, match_node
+from rewriter.compiler.matching import ANY_OPERATOR, Found, Mismatch, match_node
 from rewriter.compiler.rules import GRADIENT, ROLE, Rule
 from rewriter.diagnostics import Fault, RuleError, Unknown
 from rewriter.engine.state import Engine
@@ -62,7 +62,7 @@ def _transparency(engine: Engine, rule: Rule) -> Callable[[ir.Value], bool]:
 def _is_claimed(engine: Engine, node: ir.Node) -> bool:
     if not engine.library.rules or node.domain == MARKER_DOMAIN:
         return False
-    own = [rule for rule in engine.library.candidates(GRADIENT, (node.domain, node.op_type)) if not rule.bundled]
+    own = [rule for rule in candidates(engine, GRADIENT, node) if not rule.bundled]
     return any(isinstance(attempt(engine, rule, node, edge), Found) for rule in own for edge in range(len(node.inputs)))
 
 
@@ -135,7 +135,14 @@ def choose(
 
 
 def candidates(engine: Engine, kind: str, node: ir.Node) -> list[Rule]:
-    return engine.library.candidates(kind, (node.domain, node.op_type))
+    """The user's gradient rules are for the model's nodes, not for the parts of our losses and formulas.
+
+    Only one that stops a tensor, whatever reads it, or one for an operator that has no other, reaches those.
+    """
+    rules = engine.library.candidates(kind, (node.domain, node.op_type))
+    if kind != GRADIENT or node in engine.program.native or not any(rule.bundled for rule in rules):
+        return rules
+    return [rule for rule in rules if rule.bundled or (rule.cut and ("", ANY_OPERATOR) in rule.operators)]
 
 
 def role(engine: Engine, node: ir.Node, edge: int) -> str | None:

@@ -42,6 +42,8 @@ def upgrade(engine: Engine, nodes: Iterable[ir.Node]) -> None:
             raise RewriterError(
                 f"cannot bring node {describe(node)!r} from opset {node.version} to {program.opset}: {fault}"
             ) from None
+        if node in program.native:
+            program.native.update(program.emitted[start:])
         firing.replace(engine, node, results if isinstance(results, list) else [results], program.emitted[start:])
 
 

@@ -53,6 +53,8 @@ def copy_nodes(
         inputs = [value and values.get(value, program.current(value)) for value in node.inputs]
         copy = op.append(node.domain, node.op_type, inputs, attributes, len(node.outputs))
         copy.overload, copy.version = node.overload, (versions or {}).get(node.domain, node.version)
+        if node in program.native:
+            program.native.add(copy)
         for old, new in zip(node.outputs, copy.outputs):
             values[old] = new
             program.aliases[new] = program.aliases.get(old, old.name or "")

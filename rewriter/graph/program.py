@@ -67,6 +67,10 @@ class Program:
         self.added_weights: list[ir.Value] = []
         self.aliases: dict[ir.Value, str] = {}
         """The names by which rules know copies of the model's tensors."""
+        self.native: set[ir.Node] = {
+            node for graph in (self.graph, *(f.graph for f in model.functions.values())) for node in all_nodes(graph)
+        }
+        """The model's own nodes, their copies and new spellings, and what the user's forward rules made of them."""
         self.retired: set[ir.Node] = set()
         self.emitted: list[ir.Node] = []
         self.spare_outputs: dict[ir.Node, int] = {}

@@ -29,7 +29,11 @@ def test_rules_run_to_a_fixed_point(tmp_path):
         ("rule swap: Add(a, b) => b + a;", "swap -> swap"),
         ("rule there: Add(a, b) => a - -b; rule back: Sub(a, Neg(b)) => a + b;", "back -> there|there -> back"),
         ("rule grow: Add(a, b) => (a + b) + (a + b);", "grow -> grow"),
-        ("rule endless: Grad(Add(@a, b), g) => pullback(fn(a) { a + b }, a, g);", "endless|nested too deeply"),
+        (
+            """rule first: Grad(Add(@a, _), g) => pullback(fn(a) { acme::F(a) }, a, g);
+               rule endless: Grad(acme::F(@a), g) => pullback(fn(a) { acme::F(a) }, a, g);""",
+            "endless",
+        ),
     ],
 )
 def test_a_runaway_rule_is_named(tmp_path, rules, cycle):
@@ -111,3 +115,25 @@ def test_a_blocker_inside_a_forward_rule_is_reported(tmp_path):
     path = rules_file(tmp_path, "rule r: Neg(x) => pullback(fn(t) { acme::Foo(t) }, x, x);")
     with pytest.raises(rewriter.RewriterError, match="no gradient for acme::Foo"):
         rewriter.apply(graph("y = Neg(x)"), rules=path, no_grad=True)
+
+
+MEDDLING = """rule hold: Grad(Mul(_, @_), g) => stop;
+    rule reverse: Grad(Identity(@_), g) => -g;
+    rule twice: Grad(Add(*_, @_, *_), g) => 2 * g;"""
+
+
+@pytest.mark.parametrize("keywords", [{"loss_fn": "bce_with_logits"}, {"jvp": True}])
+def test_a_users_gradient_rule_does_not_reach_into_our_losses_and_formulas(tmp_path, keywords):
+    nodes = "s = Softmax(x) t = Tanh(x) c = Constant <value = int64[2] {1, 1}> () p = Tile(t, c) y = Sub(s, p)"
+    forward = model(f"g (float[2, 3] x) => (float[2, 3] y) {{ {nodes} }}")
+    feed = {"x": X, "x_tangent" if "jvp" in keywords else "labels": np.abs(X) / 4}
+    expected = run(rewriter.apply(forward, **keywords), feed)
+    found = run(rewriter.apply(forward, rules=rules_file(tmp_path, MEDDLING), **keywords), feed)
+    for name in expected:
+        np.testing.assert_array_equal(found[name], expected[name])
+
+
+def test_a_users_gradient_rule_reaches_a_node_whose_opset_is_raised(tmp_path):
+    forward = model("g (float[2, 3] x) => (float y) { y = ReduceMax <axes=[0, 1], keepdims=0> (x) }", 11)
+    rules = rules_file(tmp_path, "rule all: Grad(ReduceMax(@x, ...), g) => expand_like(g, x);")
+    assert (run(rewriter.apply(forward, rules=rules), x=X)["x_grad"] == 1).all()
