@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -23,6 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module = importlib.import_module(f"rewriter.cli.{name}")
         module.add_parser(commands).set_defaults(run=module.run)
     parsed = parser.parse_args(arguments)
+    if arguments is None and getattr(parsed, "makes_no_garbage", False):
+        gc.disable()  # the process ends with this command, and searching its graph for garbage is a fifth of its time
+        atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a tensor's name may not exist in the terminal's encoding
             stream.reconfigure(errors="backslashreplace")

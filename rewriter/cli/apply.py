@@ -17,6 +17,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser.add_argument("--state", metavar="FILE", help="make the state plain inputs; save it in this safetensors file")
     parser.add_argument("-o", "--output", metavar="OUT", help="the file to write (default: MODEL.grad.onnx)")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    parser.set_defaults(makes_no_garbage=True)
     return parser
 
 

@@ -225,6 +225,11 @@ class Builder(onnxscript.BuilderBase):
             return self.program.current(value)
         dtype = dtype or _literal_type([value], (), self.float_type)
         entries = value if isinstance(value, list) else [value]
+        if shape is None and all(type(entry) is int for entry in entries):  # the most common literals, such as axes
+            key: Any = (self.graph, tuple(entries), isinstance(value, list), dtype)
+            if self._recalled(key) is None:
+                self._known[key] = self.constant(literals.to_array(value, dtype))
+            return self.program.current(self._known[key])
         if not any(isinstance(entry, Size) for entry in entries):
             array = literals.to_array(value, dtype)
             return self.constant(array if shape is None else array.reshape(shape))
