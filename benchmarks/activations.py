@@ -28,6 +28,7 @@ def peak_mb(path: Path, feed: dict[str, np.ndarray]) -> float:
     graph, events = _executed(path, feed)
     nodes, outputs = {node.name: node for node in graph.node}, {value.name for value in graph.output}
     buffers: dict[str, list[int]] = {}  # for each tensor: its buffer's first step, last step and bytes
+    events = [event for event in events if event["name"].removesuffix("_kernel_time") in nodes]  # a few have no name
     for step, event in enumerate(events):
         node = nodes[event["name"].removesuffix("_kernel_time")]
         for name in buffers.keys() & node.input:
