@@ -1,7 +1,6 @@
 """The time and memory of the `rewriter` command itself."""
 
 import importlib.util
-import os
 import statistics
 import subprocess
 import sys
@@ -31,18 +30,22 @@ def write_chain(count: int, path: Path) -> None:
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9), path)
 
 
-def _run(*arguments: object) -> tuple[float, float]:
-    """Seconds and peak megabytes of one Python process."""
+def _seconds(*arguments: object) -> float:
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"python {' '.join(map(str, arguments))} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    subprocess.run([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - start
+
+
+def _cost(model: Path) -> tuple[float, float]:
+    """Seconds and peak kilobytes of `apply`. The process reports its own peak, since `ru_maxrss` inherits ours."""
+    program = "from rewriter.cli import main; assert not main(); print(open('/proc/self/status').read())"
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, "-c", program, "apply", model], capture_output=True, text=True, check=True)
+    return time.perf_counter() - start, float(done.stdout.partition("VmHWM:")[2].split()[0])
 
 
 def _ratio(ours: tuple[object, ...], peer: tuple[object, ...]) -> str:
-    a, b = (statistics.median(times) for times in zip(*((_run(*ours)[0], _run(*peer)[0]) for _ in range(3))))
+    a, b = (statistics.median(times) for times in zip(*((_seconds(*ours), _seconds(*peer)) for _ in range(3))))
     return f"{a / b:.2f}x ({a:.1f} s, {b:.1f} s)"
 
 
@@ -58,7 +61,7 @@ def report() -> None:
             print(f"  10,000 nodes     {_ratio(apply[10_000], peer)} onnx-ad")
         else:
             print("  10,000 nodes     not compared: onnx-ad is not installed")
-        (seconds, memory), (more_seconds, more_memory) = _run(*apply[10_000]), _run(*apply[100_000])
+        (seconds, memory), (more_seconds, more_memory) = _cost(paths[10_000]), _cost(paths[100_000])
         growth = f"{more_seconds / seconds:.1f}x the time and {more_memory / memory:.1f}x the memory"
         print(f"  100,000 nodes    {growth} of 10,000")
         result = onnx.load(paths[100_000].with_suffix(".grad.onnx"))
