@@ -77,7 +77,8 @@ def nearest(name: str, candidates: Iterable[str], count: int = 1) -> list[str]:
     folded: dict[str, str] = {}
     for candidate in candidates:
         folded.setdefault(candidate.lower(), candidate)
-    close = difflib.get_close_matches(name.lower(), folded, count, 0.6)
+    close = difflib.get_close_matches(name.lower(), folded, count + 4, 0.6)
+    close.sort(key=lambda key: sorted(key) != sorted(name.lower()))  # swapped letters are the likeliest slip
     containing = sorted((key for key in folded if len(name) > 2 and name.lower() in key), key=len)
     return [folded[key] for key in dict.fromkeys([*close, *containing])][:count]
 

@@ -137,3 +137,8 @@ def test_a_users_gradient_rule_reaches_a_node_whose_opset_is_raised(tmp_path):
     forward = model("g (float[2, 3] x) => (float y) { y = ReduceMax <axes=[0, 1], keepdims=0> (x) }", 11)
     rules = rules_file(tmp_path, "rule all: Grad(ReduceMax(@x, ...), g) => expand_like(g, x);")
     assert (run(rewriter.apply(forward, rules=rules), x=X)["x_grad"] == 1).all()
+
+
+def test_swapped_letters_are_the_nearest_name(tmp_path):
+    with pytest.raises(rewriter.RewriterError, match="did you mean 'Tanh'"):
+        gradient(tmp_path, "y = Tanh(x)", "rule r: Grad(Tahn(@x), g) => g;")
