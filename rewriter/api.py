@@ -15,7 +15,8 @@ from rewriter.pipeline import optimization
 from rewriter.pipeline.adapters import add_adapters
 from rewriter.pipeline.differentiation import differentiate
 from rewriter.pipeline.finishing import finish
-from rewriter.pipeline.job import Job, attempt, prepare
+from rewriter.pipeline.job import Job
+from rewriter.pipeline.opening import attempt, prepare
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
 

@@ -5,12 +5,23 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 _WIDEST_EXCERPT = 160
 
 
 class RewriterError(Exception):
     """Base of every error that rewriter raises on purpose. Its text names the cause and the fix."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process sends its error back pickled, and a subclass may take other arguments than its text."""
+        return _restored, (type(self), self.args), vars(self)
+
+
+def _restored(kind: type[RewriterError], args: tuple[Any, ...]) -> RewriterError:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
 
 
 @dataclass(frozen=True, eq=False)

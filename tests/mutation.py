@@ -13,8 +13,9 @@ from rewriter import RewriterError
 from rewriter.compiler.expressions import Definition
 from rewriter.compiler.library import Library, bundled_definition
 from rewriter.compiler.rules import compile_rule
+from rewriter.graph import protos
 from rewriter.syntax import tree
-from rewriter.verify import cases, meaning, protos
+from rewriter.verify import cases, meaning
 from rewriter.verify.execution import first_difference, is_float
 from rewriter.verify.rewriting import rewrite
 

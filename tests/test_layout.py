@@ -8,8 +8,8 @@ import tomllib
 from support import ROOT
 
 LAYERS = [
-    "diagnostics", "files", "progress", "syntax", "graph", "compiler", "engine", "autodiff", "pipeline", "api",
-    "verify", "tools", "training", "compat", "federated", "cli", "__init__", "__main__",
+    "diagnostics", "charsets", "files", "progress", "syntax", "graph", "compiler", "engine", "autodiff", "pipeline",
+    "api", "verify", "tools", "training", "compat", "federated", "cli", "__init__", "__main__",
 ]  # fmt: skip
 
 

@@ -194,7 +194,7 @@ def _blocked(engine: Engine, node: ir.Node, gradients: Gradients, missing: dict[
     for edge, reason in missing.items():
         rules = selection.candidates(engine, GRADIENT, node)
         failures = [(r, selection.attempt(engine, r, node, edge, gradients)) for r in rules if not r.cut and not r.deep]
-        near = (f"rule {r.name}: {f.reason}" for r, f in failures if isinstance(f, Mismatch) and "'@'" not in f.reason)
+        near = (f"rule {r.name}: {f.reason}" for r, f in failures if isinstance(f, Mismatch) and not f.elsewhere)
         engine.blockers.append(Blocker(node, edge, len(node.inputs), output, reason or next(near, "")))
         if edge != CAPTURED and (value := node.inputs[edge]) is not None:
             terms.append((value, engine.op.copy(value)))

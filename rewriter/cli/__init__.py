@@ -4,27 +4,47 @@ from __future__ import annotations
 
 import argparse
 import atexit
+import functools
 import gc
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from typing import Any
 
-from rewriter.diagnostics import RewriterError
+from rewriter.diagnostics import RewriterError, suggestion
 
 COMMANDS = ("apply", "train", "export", "inspect", "explain", "verify", "check", "new", "show", "rules")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="rewriter", description="Make any ONNX model trainable on any ONNX runtime.")
+def build_parser() -> argparse.ArgumentParser:
+    # A shortened flag would stop working as soon as another began with the same letters.
+    strict: Any = functools.partial(argparse.ArgumentParser, allow_abbrev=False)
+    parser = strict("rewriter", description="Make any ONNX model trainable on any ONNX runtime.")
     parser.add_argument("--version", action="version", version=f"rewriter {metadata.version('rewriter')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=strict)
     for name in COMMANDS:
         module = importlib.import_module(f"rewriter.cli.{name}")
-        module.add_parser(commands).set_defaults(run=module.run)
-    parsed = parser.parse_args(arguments)
+        module.add_parser(commands).set_defaults(run=module.run, parser=commands.choices[name])
+    return parser
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parsed, unknown = build_parser().parse_known_args(arguments)
+    if unknown:
+        flags = re.findall(r"--[\w-]+", parsed.parser.format_help())
+        hint = suggestion(unknown[0].partition("=")[0], flags) if unknown[0].startswith("--") else ""
+        command = parsed.parser.prog
+        parsed.parser.exit(2, f"error: {command} does not take {unknown[0]}; {hint or f'see {command} --help'}\n")
+    del parsed.parser
+    return parsed
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parsed = _parse(arguments)
     if arguments is None and getattr(parsed, "makes_no_garbage", False):
         gc.disable()  # the process ends with this command, and searching its graph for garbage is a fifth of its time
         atexit.register(gc.freeze)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import onnx_ir as ir
 from rewriter import api
 from rewriter.compat.errors import TrainingError, UnknownName, as_training_error
 from rewriter.diagnostics import Source, suggestion
-from rewriter.graph import saving
+from rewriter.graph import protos, saving
 from rewriter.pipeline.options import Options
 
 RULES = [
@@ -143,31 +143,20 @@ def with_outputs(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelPr
     )
 
 
-def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from _all_nodes(body.node)
-
-
 def pruned(model: onnx.ModelProto, kept_inputs: Collection[str] = ()) -> onnx.ModelProto:
     """A copy with only what its outputs need. The nodes are in dependency order, as the standard asks."""
-    graph, nodes = model.graph, []
-    needed = set(names(graph.output))
-    for node in reversed(graph.node):
-        if not needed.isdisjoint(node.output):
-            nodes.append(node)
-            needed.update(name for inner in _all_nodes([node]) for name in inner.input if name)
+    graph = model.graph
+    nodes = protos.needed(graph.node, names(graph.output))
+    needed = {*names(graph.output), *(name for node in nodes for name in protos.reads(node))}
     result = _copy(
         model,
-        node=nodes[::-1],
+        node=nodes,
         input=[value for value in graph.input if value.name in needed or value.name in kept_inputs],
         initializer=[tensor for tensor in graph.initializer if tensor.name in needed],
         value_info=[value for value in graph.value_info if value.name in needed],
     )
     called = (node for function in model.functions for node in function.node)
-    domains = {"", "ai.onnx", *(node.domain for node in _all_nodes([*nodes, *called]))}
+    domains = {"", "ai.onnx", *(node.domain for node in protos.all_nodes([*nodes, *called]))}
     del result.opset_import[:]
     result.opset_import.extend(entry for entry in model.opset_import if entry.domain in domains)
     return result

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from rewriter.compat import graphs
 from rewriter.compat.errors import TrainingError, as_training_error
-from rewriter.pipeline.job import open_job
+from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
 from rewriter.pipeline.weights import STATISTIC
@@ -34,7 +34,7 @@ class Forward(NamedTuple):
 
 def pass_on(report: Report) -> None:
     """Old programs print no summary, so what changes their numbers comes as a Python warning."""
-    for message in (*(note for note in report.notes if "BCEWithLogitsLoss" in note), *report.warnings):
+    for message in (*(note for note in report.notes if " comes from a " in note), *report.warnings):
         if "onnxruntime-web" not in message:
             warnings.warn(message, stacklevel=4)
 

@@ -119,12 +119,11 @@ class Library:
 
     def _check_priority(self, rule: Rule) -> None:
         for name in rule.syntax.over:
-            if name.text not in self.rules and name.text not in bundle.index().rules:
-                raise RuleError(
-                    name.span,
-                    f"no rule is named {name.text}",
-                    suggestion(name.text, [*self.rules, *bundle.index().rules]),
-                )
+            if name.text not in self.rules:  # the names of bundled rules may change, so no file may count on one
+                hint = suggestion(name.text, self.rules)
+                if name.text in bundle.index().rules:
+                    hint = f"your rules always win over bundled ones; leave {name.text} out"
+                raise RuleError(name.span, f"none of your rules is named {name.text}", hint)
             if (other := self.rules.get(name.text)) and other is not rule and self.outranks(other, rule):
                 raise RuleError(name.span, f"{rule.name} and {name.text} are each declared over the other")
 

@@ -24,6 +24,8 @@ Edge = tuple[ir.Node, int]
 class Mismatch(NamedTuple):
     span: Span
     reason: str
+    elsewhere: bool = False
+    """Whether the rule is for another input of the node, so that the reason says nothing about the rule."""
 
 
 class NamedArguments(dict[str, Any]):
@@ -80,7 +82,7 @@ def match_node(
         elif failure := _match_attribute(named, node, signature, found):
             return failure
     if edge is not None and not (edge in placed and has_focus(placed[edge])):
-        return Mismatch(pattern.span, f"its '@' is not at input {edge}")
+        return Mismatch(pattern.span, f"its '@' is not at input {edge}", elsewhere=True)
     for index, part in placed.items():
         if type(part) is tree.Capture and part.rest:
             continue

@@ -91,6 +91,18 @@ def attempt(
     return Mismatch(rule.syntax.guard.span, "its guard is false")
 
 
+def attempt_each(
+    engine: Engine, rule: Rule, node: ir.Node, gradients: Gradients | None = None
+) -> dict[int | None, Found] | Mismatch:
+    """Try a rule at each input, or once (at None) if it marks none. Gives the fits, or the most telling mismatch."""
+    edges = range(len(node.inputs)) if rule.kind in (GRADIENT, ROLE) else [None]
+    results = {edge: attempt(engine, rule, node, edge, gradients) for edge in edges}
+    if fitting := {edge: found for edge, found in results.items() if isinstance(found, Found)}:
+        return fitting
+    telling = (failure for failure in results.values() if isinstance(failure, Mismatch) and not failure.elsewhere)
+    return next(telling, Mismatch(rule.pattern.span, "the node has no input where the pattern has its '@'"))
+
+
 def _bind_gradients(rule: Rule, node: ir.Node, gradients: Gradients | None, found: Found) -> Mismatch | None:
     given = list(node.outputs if gradients is None else gradients)
     for index, name in enumerate(rule.gradients):

@@ -53,14 +53,23 @@ def local_round(request: RecordDict, context: Context) -> RecordDict:
         raise _Refusal(str(error)) from None
 
     dataset = data.read_for(trainer, str(node["data"]), str(node["label"]) if "label" in node else None)
-    losses = []
-    for epoch in range(plan.local_epochs):
-        for batch in dataset.batches(plan.batch_size, data.shuffled(dataset.rows, seed, epoch)):
-            skipped, loss = trainer.skipped, trainer.step(batch)
-            if trainer.skipped == skipped:
-                losses.append(loss)
-    trainer.update()  # what `accumulate` has left over
+    losses = _learn(trainer, dataset, plan, seed)
     if not losses or not all(np.isfinite(array).all() for array in plans.shared_tensors(trainer).values()):
         raise _Refusal("no batch gave a finite loss and finite weights; look for NaN in this node's data, or lower lr")
     metrics = MetricRecord({"loss": float(np.mean(losses)), plans.WEIGHT: dataset.rows})
     return RecordDict({"arrays": plans.packed(trainer), "metrics": metrics})
+
+
+def _learn(trainer: Trainer, dataset: data.Dataset, plan: Plan, seed: int) -> list[float]:
+    """The loss of each batch that counted. A model of a fixed batch size takes a larger batch in several parts."""
+    size, losses = dataset.fixed or plan.batch_size, []
+    parts = plan.keywords.get("accumulate", 1) * max(1, plan.batch_size // size)
+    for epoch in range(plan.local_epochs):
+        for batch in dataset.batches(size, data.shuffled(dataset.rows, seed, epoch)):
+            skipped, outputs = trainer.skipped, trainer.backward(batch)
+            if trainer.skipped == skipped:
+                losses.append(float(outputs[trainer.report.loss or ""].sum()))
+                if len(losses) % parts == 0:
+                    trainer.update()
+    trainer.update()
+    return losses

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from flwr.app import Array, ArrayRecord
 
 from rewriter.diagnostics import RewriterError, suggestion
@@ -22,6 +23,7 @@ WEIGHT = "num-examples"
 """The metric by which Flower weights the average."""
 
 _NAME_LISTS = ("prediction", "wrt", "freeze", "stop", "lora")
+_PLAIN = int | float | str | tuple | list
 _COUNTS = ("rounds", "local_epochs", "batch_size", "nodes", "min_nodes", "timeout")
 
 
@@ -82,11 +84,17 @@ def unpack(record: ArrayRecord, trainer: Trainer) -> None:
 
 def fingerprint(path: str, shared: Collection[str]) -> str:
     """A digest of the nodes, and of the tensors that do not travel. Averaging over unlike models would be nonsense."""
-    digest, graph = hashlib.sha256(repr(sorted(shared)).encode()), loading.load(path).graph
-    for node in all_nodes(graph):
-        digest.update(repr([node.op_type, *(value and value.name for value in node.inputs)]).encode())
-    for name, value in sorted(graph.initializers.items()):
-        if name not in shared and value.const_value is not None and not value.const_value.dtype.is_string():
-            for piece in tensors.pieces(value.const_value):
+    digest, model = hashlib.sha256(repr(sorted(shared)).encode()), loading.load(path)
+    stored = {name: value.const_value for name, value in model.graph.initializers.items()}
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in all_nodes(graph):
+            attributes = sorted(node.attributes.items())
+            settings = [(name, item.value) for name, item in attributes if isinstance(item.value, _PLAIN)]
+            digest.update(repr([node.op_type, settings, *(value and value.name for value in node.inputs)]).encode())
+            held = (item.value for _, item in attributes if item.type is ir.AttributeType.TENSOR)
+            stored.update((node.outputs[0].name or "", tensor) for tensor in held)
+    for name, tensor in sorted(stored.items()):
+        if name not in shared and tensor is not None and not tensor.dtype.is_string():
+            for piece in tensors.pieces(tensor):
                 digest.update(piece)
     return digest.hexdigest()

@@ -11,6 +11,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+"""Those that give the element type of a result."""
+OVERRIDABLE_FROM = 4
+"""Before this IR version, every initializer had to be listed as an input, and none could be fed."""
 OLDEST_TARGET = 18
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 MARKER_DOMAIN = "rewriter"

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import onnx
 
-from rewriter.diagnostics import RewriterError, listed, suggestion
+from rewriter.diagnostics import RewriterError, suggestion
 from rewriter.graph import limits, outlines, schemas
-from rewriter.graph.outlines import Outline
+from rewriter.graph.census import Census, check_arguments, expansion, import_domains, operator, shown
 from rewriter.graph.payloads import Payloads
 
 _Kind = onnx.AttributeProto
@@ -22,26 +22,8 @@ _FIELDS = {
 _ELEMENT_TYPES = frozenset(onnx.TensorProto.DataType.values())
 _MOST_SUGGESTED = 2000
 
-Operator = tuple[str, str, str]
 Scope = tuple[set[str], set[str]]
 """The names of a graph's tensors: those that are defined so far, and all."""
-
-
-@dataclass
-class Census:
-    """What the main graph or one function holds, bodies included."""
-
-    opsets: dict[str, int]
-    is_function: bool = False
-    depths: dict[Operator, int] = field(default_factory=dict)
-    """For each operator, the deepest level of nesting at which it stands."""
-    counts: dict[Operator, int] = field(default_factory=dict)
-    outlines: dict[Operator, Outline | None] = field(default_factory=dict)
-    in_order: bool = True
-    parameters: dict[str, int] = field(default_factory=dict)
-    """The type that a function's body expects of each of its attributes."""
-    arguments: dict[tuple[Operator, str, int], None] = field(default_factory=dict)
-    """The name and type of each attribute that is given to an operator without a schema."""
 
 
 @dataclass
@@ -65,18 +47,18 @@ class Survey:
         _check_texts(model, "producer_name", "producer_version", "domain", "doc_string")
         self._graph(model.graph, [], main)
         for function in model.functions:
-            if (key := _operator(function.domain, function.name, function.overload)) in functions:
-                raise RewriterError(f"the model defines the function {_shown(key)} twice")
+            if (key := operator(function.domain, function.name, function.overload)) in functions:
+                raise RewriterError(f"the model defines the function {shown(key)} twice")
             functions[key] = self._function(function, main.opsets)
         if not model.graph.output:
             raise RewriterError("the model has no outputs; list the tensors that it computes as the graph's outputs")
         for stage in model.training_info:
             _refuse_external([stage.initialization, stage.algorithm])
-        _import_domains(model, main)
-        _check_arguments([main, *functions.values()], functions)
+        import_domains(model, main)
+        check_arguments([main, *functions.values()], functions)
         for function in model.functions:
-            function.domain = _operator(function.domain, "", "")[0]
-        self.nodes = _expansion(main, functions, {}, [])[0]
+            function.domain = operator(function.domain, "", "")[0]
+        self.nodes = expansion(main, functions, {}, [])[0]
         self.in_order = all(census.in_order for census in (main, *functions.values()))
 
     def _function(self, function: onnx.FunctionProto, outer: dict[str, int]) -> Census:
@@ -87,7 +69,7 @@ class Survey:
         for attribute in function.attribute_proto:
             self._attribute(attribute, where, [], census)
             census.arguments[
-                _operator(function.domain, function.name, function.overload), attribute.name, attribute.type
+                operator(function.domain, function.name, function.overload), attribute.name, attribute.type
             ] = None
         self._nodes(function.node, _distinct(function.input, f"input of {where}"), function.output, [], census)
         if any(key[:2] == schemas.GRADIENT_OPERATOR for key in census.counts):
@@ -144,7 +126,7 @@ class Survey:
             key = node.domain, node.op_type, node.overload
             if key not in counts:
                 _check_names(key)
-                census.outlines[key] = outlines.of(*_operator(*key)[:2], census.opsets)
+                census.outlines[key] = outlines.of(*operator(*key)[:2], census.opsets)
             counts[key] = counts.get(key, 0) + 1
             if outer or key not in census.depths:
                 census.depths[key] = max(len(outer), census.depths.get(key, 0))
@@ -157,7 +139,7 @@ class Survey:
                     if attribute.type not in _SIMPLE or attribute.ref_attr_name or type(attribute.name) is bytes:
                         self._attribute(attribute, _label(node), scopes, census)
             if (outline := census.outlines[key]) is None:
-                census.arguments.update({(_operator(*key), a.name, a.type): None for a in attributes})
+                census.arguments.update({(operator(*key), a.name, a.type): None for a in attributes})
             elif (attributes or outline.required) and (problem := outline.problem(node)):
                 raise RewriterError(f"the model is not valid at node {_label(node)!r}: {node.op_type} {problem}")
             ready.update(node.output)
@@ -292,21 +274,10 @@ def _type_problem(kind: onnx.TypeProto) -> str | None:
     return None
 
 
-# ---- Opsets and functions
-
-
-def _operator(domain: str, name: str, overload: str) -> Operator:
-    return "" if domain == "ai.onnx" else domain, name, overload
-
-
-def _shown(operator: Operator) -> str:
-    return schemas.operator_text(*operator[:2])
-
-
 def _opsets(imports: Any, owner: str) -> dict[str, int]:
     for entry in imports:
         _check_names([entry.domain])
-        entry.domain = _operator(entry.domain, "", "")[0]
+        entry.domain = operator(entry.domain, "", "")[0]
         if entry.domain == "" and entry.version > schemas.NEWEST_OPSET:
             raise RewriterError(
                 f"{owner} has opset {entry.version}, but the newest known here is {schemas.NEWEST_OPSET}; "
@@ -317,53 +288,3 @@ def _opsets(imports: Any, owner: str) -> dict[str, int]:
                 f"{owner} imports opset {entry.version} of {entry.domain or 'ai.onnx'}, which cannot be"
             )
     return {entry.domain: entry.version for entry in imports}
-
-
-def _import_domains(model: onnx.ModelProto, main: Census) -> None:
-    imported = {entry.domain for entry in model.opset_import}
-    used = dict.fromkeys(_operator(*key)[0] for key in main.counts)
-    if "" not in imported:
-        if "" in used and model.ir_version not in (1, 2):
-            raise RewriterError(
-                "the model does not say which opset it uses: the file is cut short, or opset_import was left out"
-            )
-        inner = [entry.version for f in model.functions for entry in f.opset_import if entry.domain == ""]
-        model.opset_import.add(domain="", version=1 if "" in used else max(inner, default=schemas.OLDEST_TARGET))
-    for domain in used:
-        if domain and domain not in imported:
-            model.opset_import.add(domain=domain, version=1)
-
-
-def _check_arguments(callers: list[Census], functions: dict[Operator, Census]) -> None:
-    for key, name, given in (argument for caller in callers for argument in caller.arguments):
-        if key in functions and (wanted := functions[key].parameters.get(name)) and given not in (0, wanted):
-            problem = outlines.wrong_type(name, wanted, given)
-            raise RewriterError(f"the model is not valid: the function {_shown(key)} {problem}")
-
-
-def _expansion(
-    census: Census, functions: dict[Operator, Census], known: dict[Operator, tuple[int, int, int]], path: list[Operator]
-) -> tuple[int, int, int]:
-    """The number of nodes, the depth of bodies and the depth of calls, once every call is expanded."""
-    nodes = nesting = calls = 0
-    for spelt, count in census.counts.items():
-        if (key := _operator(*spelt)) in path:
-            cycle = listed([_shown(step) for step in path[path.index(key) :]])
-            raise RewriterError(
-                f"the function {_shown(key)} is recursive: it calls itself, through {cycle}; use a Loop"
-            )
-        if key in functions and key not in known and len(path) <= limits.DEEPEST_CALLS:
-            size, depth, chain = _expansion(functions[key], functions, known, [*path, key])
-            known[key] = size, depth, chain + 1
-        size, depth, chain = known.get(key, (0, 0, 0))
-        nodes, nesting = nodes + count * max(size, 1), max(nesting, census.depths[spelt] + depth)
-        calls = max(calls, chain)
-    if calls + len(path) > limits.DEEPEST_CALLS:
-        raise RewriterError(
-            f"the model's functions are nested too deeply: the limit is {limits.DEEPEST_CALLS} calls; inline some"
-        )
-    if nesting > limits.DEEPEST_NESTING:
-        raise limits.too_deep()
-    if nodes > limits.MOST_NODES:
-        raise limits.too_many_nodes(through_functions=True)
-    return nodes, nesting, calls

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import safetensors
 
@@ -32,7 +31,7 @@ def save_tensors(
 ) -> None:
     """Write arrays or onnx_ir tensors, all or nothing. The files in `keep` are never overwritten."""
     files.check_writable(path, keep)
-    given = {name: t if hasattr(t, "metadata_props") else ir.Tensor(np.asarray(t)) for name, t in named.items()}
+    given = {name: tensors.wrapped(tensor) for name, tensor in named.items()}
     for name, tensor in given.items():
         if tensor.dtype not in _CODES or name == _METADATA:
             raise RewriterError(

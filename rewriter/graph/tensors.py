@@ -138,3 +138,8 @@ def scattered(shape: Sequence[int], dtype: ir.DataType, places: np.ndarray, valu
             yield piece.tobytes()
 
     return Streamed(dtype, shape, read)
+
+
+def wrapped(given: Any) -> Any:
+    """An onnx_ir tensor, from one or from an array."""
+    return given if hasattr(given, "metadata_props") else ir.Tensor(np.asarray(given))

@@ -39,7 +39,7 @@ def find_loss(job: Job) -> ir.Value | None:
     if not fact.is_float or fact.containers:
         raise RewriterError(f"the loss {loss.name!r} is {fact}, which has no gradient; name a float tensor with --loss")
     if not has_one_element(job, loss):
-        several = "has" if isinstance(sizes.product(fact.shape or [None] * 0), int) and fact.shape else "may have"
+        several = "has" if fact.shape and isinstance(sizes.product(fact.shape), int) else "may have"
         job.report.notes.append(
             f"{loss.name} {several} several elements ({fact}), so the gradient is that of their sum"
         )

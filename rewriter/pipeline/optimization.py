@@ -16,8 +16,6 @@ from rewriter.pipeline import interface, markers, training_info
 from rewriter.pipeline.job import Job
 from rewriter.pipeline.options import OPTIMIZER_SETTINGS
 
-_DEFAULT_RATE, _DEFAULT_RATES = 1e-3, {"adagrad": 1e-2}
-
 
 def lower_own_step(job: Job) -> None:
     """Replace the standard's Adam, Adagrad and Momentum nodes, and report what became of `training_info`."""
@@ -40,7 +38,7 @@ def optimize(job: Job) -> None:
     _check_weights(job)
     weights, gradients = list(job.gradients), [program.current(g) for g in job.gradients.values()]
     job.gradients.clear()
-    report.learning_rate = _DEFAULT_RATES.get(options.optimizer, _DEFAULT_RATE) if options.lr is None else options.lr
+    report.learning_rate = tangents.prelude(op, "default_rate", options.optimizer) if options.lr is None else options.lr
     types = list(dict.fromkeys(program.fact(w).dtype for w in weights))
     dtype = ir.DataType.DOUBLE if types == [ir.DataType.DOUBLE] else ir.DataType.FLOAT
     rate = op.add_input("learning_rate", Fact(dtype, ()), ir.Tensor(np.array(report.learning_rate, dtype.numpy())))

@@ -15,7 +15,7 @@ from rewriter.graph.program import Program, all_nodes, all_values, describe
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 FLOAT = ir.DataType.FLOAT
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
+_TYPE_ATTRIBUTES = (*schemas.TYPE_ATTRIBUTES, "precision", "softmax_precision", "stash_type")
 _KNOWN_DOMAINS = ("", "com.microsoft", schemas.TRAINING_DOMAIN)
 
 Halves = dict[ir.Value, ir.DataType]

@@ -9,7 +9,7 @@ from typing import Any
 from rewriter.diagnostics import counted, listed
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Report:
     kind: str = "forward"
     """"loss", "outputs" (each has an incoming gradient), "jvp", "gradient_nodes", "training_step" (the model's own

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from rewriter.diagnostics import RewriterError, suggestion
-from rewriter.graph import loading, schemas
+from rewriter.graph import loading, protos, schemas
 from rewriter.graph.program import all_values
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
@@ -89,24 +89,10 @@ def _add_stage(
     return {binding.key: names.get(binding.value, binding.value) for binding in stage.update_binding}
 
 
-def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for body in _bodies(node):
-            yield from _nested(body.node)
-
-
-def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
 def _renamed(original: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProto:
     copy = onnx.NodeProto.FromString(original.SerializeToString())
-    for node in _nested([copy]):
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-        for value in (value for body in _bodies(node) for value in body.output):
-            value.name = names.get(value.name, value.name)
+    protos.rename([copy], names)
+    for node in protos.all_nodes([copy]):
         for attribute in node.attribute if (node.domain, node.op_type) == schemas.GRADIENT_OPERATOR else ():
             attribute.strings[:] = [names.get(text.decode(), text.decode()).encode() for text in attribute.strings]
             if attribute.s:
@@ -161,7 +147,7 @@ def _initialise(model: ir.Model, stage: onnx.TrainingInfoProto) -> list[str]:
 
     opsets = [onnx.helper.make_opsetid(*pair) for pair in model.opset_imports.items()]
     proto = onnx.helper.make_model(stage.initialization, opset_imports=opsets)
-    for index, node in enumerate(_nested(proto.graph.node)):  # the result must be the same on every run
+    for index, node in enumerate(protos.all_nodes(proto.graph.node)):  # the result must be the same on every run
         signature = schemas.standard(node.domain, node.op_type, model.opset_imports.get(node.domain, 1))
         if signature and signature.is_random and all(attribute.name != "seed" for attribute in node.attribute):
             node.attribute.append(onnx.helper.make_attribute("seed", float(index + 1)))

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from rewriter.charsets import encoding_of
 from rewriter.diagnostics import RewriterError, RuleError, Source, Span
 
 LARGEST_FILE = 1 << 20
 _COMMENT_OR_CODE = re.compile(r'#.*|"(?:\\.|[^"\\\n])*"?|[^#"]+')
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_sources(paths: Iterable[str | os.PathLike[str] | Source]) -> list[Source]:
@@ -53,9 +47,7 @@ def _read(path: Path) -> Source:
 
 
 def decode(path: str, data: bytes) -> Source:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and len(data) > 1 and (data[0] == 0) != (data[1] == 0):
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:

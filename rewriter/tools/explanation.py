@@ -18,7 +18,8 @@ from rewriter.engine import selection
 from rewriter.engine.state import Firing
 from rewriter.graph.loading import ModelLike
 from rewriter.pipeline.finishing import finish
-from rewriter.pipeline.job import Job, attempt
+from rewriter.pipeline.job import Job
+from rewriter.pipeline.opening import attempt
 from rewriter.pipeline.options import Options
 from rewriter.tools import catalog, flow, verdicts
 from rewriter.tools.diagram import Diagram, Node, Tensor, type_text

@@ -15,11 +15,11 @@ import onnxscript
 from rewriter.compiler.library import Library
 from rewriter.compiler.rules import ROLE, Rule
 from rewriter.diagnostics import RewriterError, listed
-from rewriter.graph import schemas
+from rewriter.graph import protos, schemas
 from rewriter.pipeline.options import Options
 from rewriter.syntax.files import read_sources
-from rewriter.tools import catalog, sites, tracing
-from rewriter.verify import meaning, protos
+from rewriter.tools import catalog, instances, sites, tracing
+from rewriter.verify import meaning
 from rewriter.verify.cases import Setup
 
 
@@ -33,7 +33,7 @@ class RuleFunction:
     _edge: int | None
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        site, feed = tracing.site_on(self._rule, self._library, self._operator, arguments, named, self._edge)
+        site, feed = instances.site_on(self._rule, self._library, self._operator, arguments, named, self._edge)
         traced = tracing.trace(self._rule, site)
         arrays = {name: feed[value] for value, name in traced.names.items() if value in feed}
         if missing := [value.name for value in traced.model.graph.input if value.name not in arrays]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from rewriter.graph import ordering, schemas
 from rewriter.graph.loading import ModelLike
 from rewriter.graph.program import describe
 from rewriter.pipeline import objective
-from rewriter.pipeline.job import Job, open_job
+from rewriter.pipeline.job import Job
+from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
 from rewriter.tools import stops
 from rewriter.tools.diagram import type_text
@@ -109,7 +111,7 @@ def inspect_model(model: ModelLike, options: Options) -> Inspection:
     found = stops.find_candidates(job.engine, sources, starts or objective.float_outputs(job))
     return Inspection(
         nodes=job.report.nodes_before,
-        parameters=sum(_count(job, value) for value in weights),
+        parameters=sum(math.prod(job.program.fact(value).shape or ()) for value in weights),
         inputs=[tensor(value) for value in job.inputs if not value.is_initializer()],
         outputs=[tensor(program.current(value)) for value in job.outputs],
         weights=[tensor(value, uses=uses(value)) for value in weights],
@@ -118,13 +120,6 @@ def inspect_model(model: ModelLike, options: Options) -> Inspection:
         stops=[tensor(c.tensor, uses=(_use(node, what) for what, node in c.uses)) for c in found],
         warnings=list(_merged(job)),
     )
-
-
-def _count(job: Job, value: ir.Value) -> int:
-    count = 1
-    for size in job.program.fact(value).shape or ():
-        count *= size
-    return count
 
 
 def _use(node: ir.Node, role: str) -> Use:

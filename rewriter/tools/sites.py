@@ -18,9 +18,10 @@ from rewriter.compiler.rules import Rule
 from rewriter.diagnostics import RewriterError
 from rewriter.graph import inference, schemas
 from rewriter.pipeline.finishing import finish
-from rewriter.pipeline.job import new_engine, open_job
+from rewriter.pipeline.job import new_engine
+from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
-from rewriter.tools import tracing
+from rewriter.tools import instances, tracing
 from rewriter.tools.tracing import Site
 from rewriter.verify import cases, generation, meaning
 from rewriter.verify.cases import Case, Setup
@@ -47,9 +48,9 @@ def _candidates(rule: Rule, library: Library, operator: str) -> Iterator[Site]:
     own.sort(key=lambda case: (case.syntax.span.start < span.start, case.syntax.span.start))
     for case in (case for case in own if case.operators & rule.operators):
         yield from _as_written(case, setup)
-    arrays = [np.ones((2, 3), np.float32)] * (len(tracing.required(rule.pattern.inputs)) + len(rule.gradients))
+    arrays = [np.ones((2, 3), np.float32)] * (len(instances.required(rule.pattern.inputs)) + len(rule.gradients))
     with contextlib.suppress(RewriterError):
-        yield tracing.site_on(rule, library, operator, arrays, {}, None)[0]
+        yield instances.site_on(rule, library, operator, arrays, {}, None)[0]
     for case in (case for case in examples if case not in own and case.operators & rule.operators):
         yield from _as_written(case, setup)
     for case in own:

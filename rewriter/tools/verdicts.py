@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from rewriter.autodiff.activity import focus
-from rewriter.compiler.matching import Found, Mismatch
-from rewriter.compiler.rules import GRADIENT, ROLE, Rule
+from rewriter.compiler.matching import Mismatch
+from rewriter.compiler.rules import GRADIENT, Rule
 from rewriter.diagnostics import RuleError, listed
 from rewriter.engine import selection
 from rewriter.engine.state import Engine
@@ -92,13 +92,10 @@ def _attempt(
     engine: Engine, rule: Rule, node: ir.Node, gradients: selection.Gradients | None = None
 ) -> Mismatch | dict[int, ir.Value]:
     """The tensor in focus for each input that fits, or the most telling mismatch."""
-    edges = range(len(node.inputs)) if rule.kind in (GRADIENT, ROLE) and node.inputs else [None]
     try:
-        results = [(edge, selection.attempt(engine, rule, node, edge, gradients)) for edge in edges]
+        fits = selection.attempt_each(engine, rule, node, gradients)
     except RuleError as error:
         return Mismatch(error.span, error.message)
-    if fitting := [(edge, found) for edge, found in results if isinstance(found, Found)]:
-        return {edge: focus(selection.Match(rule, node, found)) for edge, found in fitting if edge is not None}
-    failures = [failure for _, failure in results if isinstance(failure, Mismatch)]
-    absent = Mismatch(rule.pattern.span, "the node has no input where the pattern has its '@'")
-    return next((failure for failure in failures if "'@' is not" not in failure.reason), absent)
+    if isinstance(fits, Mismatch):
+        return fits
+    return {edge: focus(selection.Match(rule, node, found)) for edge, found in fits.items() if edge is not None}

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from rewriter.autodiff import tangents
 from rewriter.diagnostics import RewriterError, listed, suggestion
 from rewriter.engine import selection
 from rewriter.graph import facts
 from rewriter.pipeline.job import Job
-
-_CLASS_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
-_PROBABILITY_LOSSES = ("bce", "bce_with_logits")
 
 
 class Bounds(NamedTuple):
@@ -56,8 +54,9 @@ def find_bounds(job: Job) -> dict[ir.Value, tuple[Bounds, ...]]:
     for value in job.program.graph.inputs:
         if not job.program.fact(value).is_float:
             found[value] = tuple(dict.fromkeys(_index_bounds(job, value)))
-        elif job.options.loss_fn in _PROBABILITY_LOSSES and value not in job.inputs and not value.is_initializer():
-            found[value] = (Bounds("probabilities", 0, 1),)
+        elif value not in job.inputs and not value.is_initializer():
+            known = tangents.prelude(job.engine.op, "label_bounds", job.options.loss_fn)
+            found[value] = (Bounds(*known),) if known else ()
     return found
 
 
@@ -66,13 +65,8 @@ def _index_bounds(job: Job, value: ir.Value) -> Iterator[Bounds]:
         origin = job.engine.origins.get(node)
         if node.graph is not job.program.graph or (origin is not None and origin.tensor is not None):
             continue  # it may never run, or it belongs to the gradient
-        shape = job.program.fact(node.inputs[0]).shape if node.inputs[0] is not None else None
-        if node.op_type in _CLASS_LOSSES and edge == 1:
-            high = shape[1] - 1 if shape and isinstance(shape[1], int) else np.inf
-            yield Bounds("classes", 0, high, node.attributes.get_int("ignore_index"))
-        elif node.op_type == "Gather" and edge == 1:
-            if shape and isinstance(size := shape[node.attributes.get_int("axis", 0)], int):
-                yield Bounds("indices", -size, size - 1)
+        if known := tangents.prelude(job.engine.op, "index_bounds", node.outputs[0], edge):
+            yield Bounds(*known)
         elif selection.role(job.engine, node, edge) == "view":
             yield from _index_bounds(job, node.outputs[0])
 

@@ -16,13 +16,12 @@ from rewriter.diagnostics import RewriterError, Source, listed
 from rewriter.engine import functions, worklist
 from rewriter.engine.foreign import foreign_inference
 from rewriter.engine.state import Engine
-from rewriter.graph import facts, inference, loading, ordering, saving, tensor_files, tensors
+from rewriter.graph import facts, inference, loading, ordering, saving, schemas, tensor_files, tensors
 from rewriter.graph.program import Program, subgraphs
 from rewriter.pipeline import adapters, statistics, weights
 from rewriter.pipeline.options import Options
 from rewriter.training import checkpoints
 
-_UNLISTED_FROM = 4  # before this IR version, each initializer is an input too
 _SCALARS = ("learning_rate", "step")
 
 
@@ -65,7 +64,7 @@ def export(
     Unless `whole`, it may hold others too, such as an optimizer's.
     """
     done = Exported()
-    given = {name: t if hasattr(t, "metadata_props") else ir.Tensor(np.asarray(t)) for name, t in state.items()}
+    given = {name: tensors.wrapped(tensor) for name, tensor in state.items()}
     left, right = adapters.FACTORS
     ranks: list[Any] = [tensor.shape[-1] for name, tensor in given.items() if name.endswith(left) and len(tensor.shape)]
     engine = _open(model, Library(rules), given, ranks[0] if ranks else None)
@@ -100,7 +99,7 @@ def export(
         )
     _sweep(program, program.graph)
     if not all(value.is_graph_input() for value in program.graph.initializers.values()):
-        program.model.ir_version = max(program.model.ir_version, _UNLISTED_FROM)
+        program.model.ir_version = max(program.model.ir_version, schemas.OVERRIDABLE_FROM)
     saving.save(program.model, path)
     return done
 

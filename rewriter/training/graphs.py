@@ -21,7 +21,8 @@ from rewriter.graph.facts import Fact
 from rewriter.pipeline import interface, objective, optimization, weights
 from rewriter.pipeline.differentiation import differentiate
 from rewriter.pipeline.finishing import finish
-from rewriter.pipeline.job import Job, attempt, new_engine
+from rewriter.pipeline.job import Job, new_engine
+from rewriter.pipeline.opening import attempt
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
 from rewriter.training import batches

@@ -150,8 +150,7 @@ class Session:
         except Exception as error:
             given = ", ".join(f"{name} is {array.dtype}{list(array.shape)}" for name, array in feed.items())
             raise RewriterError(f"onnxruntime cannot run this batch, in which {given}: {error}") from None
-        results = binding.get_outputs_as_ortvaluevector()
-        return [np.array(results[index].numpy()) for index in range(len(fetch))]
+        return [np.array(result.numpy()) for result in binding.get_outputs()[: len(fetch)]] if fetch else []
 
 
 def _bind(session: Any, reads: Sequence[Wiring], writes: Sequence[Wiring], fetch: Sequence[str]) -> Any:

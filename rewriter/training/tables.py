@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import csv
 import io
@@ -15,18 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
+from rewriter.charsets import encoding_of
 from rewriter.diagnostics import RewriterError, listed, suggestion
 from rewriter.files import PathLike
 from rewriter.training import numerals
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _HEADER_WITHIN = 200  # rows
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _PLAIN = {mark: re.compile(rf"[-+0-9eE {mark}]*") for mark in ".,"}
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "-", "?")
 
@@ -114,9 +108,7 @@ def _text(path: PathLike) -> str:
         data = Path(path).read_bytes()
     except OSError as error:
         raise RewriterError(f"cannot read {path}: {error.strerror}") from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and len(data) > 1 and (data[0] == 0) != (data[1] == 0):
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:

@@ -96,7 +96,7 @@ class Trainer:
         names = list(dict.fromkeys([self._loss, *self._graph.outputs]))
         return dict(zip(names, self._add_gradient(batch, names)))
 
-    def update(self, mean: bool = True, keep: bool = False) -> None:
+    def update(self, *, mean: bool = True, keep: bool = False) -> None:
         """The second half: update the weights by the mean gradient so far, if there is one, or else by the sum.
 
         With `keep`, the sum is not cleared.
@@ -240,7 +240,7 @@ class Trainer:
         """Copies of the tensors that the optimizer's rule keeps."""
         return {name: self._trained.array(name) for name in self._slots}
 
-    def assign(self, arrays: Mapping[str, Any], gradients: Mapping[str, Any] | None = None) -> None:
+    def assign(self, arrays: Mapping[str, Any], *, gradients: Mapping[str, Any] | None = None) -> None:
         """Replace weights, running statistics or optimizer state, by name. If one does not fit, none is replaced.
 
         `gradients` replaces the sum of gradients, and counts as one batch. Those that it lacks are zero.

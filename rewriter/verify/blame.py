@@ -9,7 +9,7 @@ import numpy as np
 
 from rewriter.compiler.rules import GRADIENT, ROLE, Rule
 from rewriter.diagnostics import Fault, RewriterError
-from rewriter.verify import meaning, protos
+from rewriter.verify import formulas, meaning
 from rewriter.verify.cases import Forward, Setup
 from rewriter.verify.trial import Outcome, Trial, exemption, guessed
 
@@ -129,10 +129,10 @@ def describe(outcome: Outcome) -> list[str]:
     """The failing graph, its inputs, and what went wrong."""
     forward, failure = outcome.forward, outcome.failure
     assert failure is not None
-    graph = ", ".join(protos.formula(forward.nodes, name) for name in forward.outputs[:3])
+    graph = ", ".join(formulas.formula(forward.nodes, name) for name in forward.outputs[:3])
     opset = next(entry.version for entry in forward.frame.opset_import if entry.domain == "")
     wide = any(array.dtype == np.float64 for array in forward.feed.values())
     notes = [f"opset {opset}", *["float64"] * wide, *(f"{key}={value}" for key, value in forward.options.items())]
     notes += ["symbolic sizes"] * (outcome.variant in ("symbolic", "first", "batch"))
-    inputs = [f"{name} = {protos.numbers(array)}" for name, array in forward.feed.items()]
+    inputs = [f"{name} = {formulas.numbers(array)}" for name, array in forward.feed.items()]
     return [f"in {graph}   ({', '.join(notes)})", *inputs, *failure.details]

@@ -19,13 +19,12 @@ from rewriter.compiler.expressions import Resolver, compile_expression
 from rewriter.compiler.library import Library
 from rewriter.diagnostics import Fault, RewriterError, RuleError, suggestion
 from rewriter.engine.state import Engine
-from rewriter.graph import facts, ordering, schemas
+from rewriter.graph import facts, ordering, protos, schemas
 from rewriter.graph.literals import shown
 from rewriter.graph.program import Program, all_nodes
 from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.options import Options
 from rewriter.syntax import tree
-from rewriter.verify import protos
 from rewriter.verify.execution import Arrays, is_float
 
 _OWN_SETTINGS = ("opset", "refused")

@@ -11,20 +11,19 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-import onnxruntime
 
 from rewriter.compiler import bundle
 from rewriter.compiler.checks import Checker
 from rewriter.compiler.library import Declarations, Library, bundled_definition, bundled_rule, check_item
 from rewriter.compiler.rules import GRADIENT, Rule
 from rewriter.diagnostics import RewriterError, RuleError, Source
-from rewriter.graph import loading, schemas
+from rewriter.graph import loading, protos, schemas
 from rewriter.syntax import tree
 from rewriter.syntax.files import read_sources
 from rewriter.syntax.parser import parse
-from rewriter.verify import lint, protos
+from rewriter.verify import lint
 from rewriter.verify.cases import Case, Setup
-from rewriter.verify.execution import brief
+from rewriter.verify.execution import kernel_library
 from rewriter.verify.findings import Findings
 from rewriter.verify.proof import Prover
 
@@ -101,7 +100,7 @@ def check_sources(sources: Sequence[Source], models: Paths = (), custom_ops: Pat
     findings.warnings += [f"{source.path} is empty" for source in sources if not source.text.strip()]
     _postpone_decompositions(library, findings)
     functions, nodes = _from_models(models)
-    setup = Setup(library, functions, tuple(map(_kernel_library, custom_ops)), nodes)
+    setup = Setup(library, functions, tuple(map(kernel_library, custom_ops)), nodes)
     examples = [Case(example, library.resolve) for example in library.examples]
     return Prover(list(library.rules.values()), setup, findings).prove(examples)
 
@@ -133,13 +132,3 @@ def _from_models(paths: Paths) -> tuple[tuple[onnx.FunctionProto, ...], tuple[on
         nodes += map(ir.serde.serialize_node, custom)
     nodes += [node for function in functions.values() for node in protos.all_nodes(function.node) if node.domain]
     return tuple(functions.values()), tuple(nodes)
-
-
-def _kernel_library(path: str | os.PathLike[str]) -> str:
-    if not Path(path).is_file():
-        raise RewriterError(f"cannot read the custom-op library {path}: there is no such file")
-    try:
-        onnxruntime.SessionOptions().register_custom_ops_library(absolute := str(Path(path).absolute()))
-    except Exception as error:  # onnxruntime's errors share no base class
-        raise RewriterError(f"{path} is not a custom-op library for onnxruntime: {brief(error)}") from None
-    return absolute

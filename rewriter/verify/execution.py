@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -22,8 +23,8 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from rewriter.diagnostics import RewriterError
-from rewriter.graph import schemas
-from rewriter.verify import protos
+from rewriter.graph import protos, schemas
+from rewriter.verify import retyping
 
 LONGEST_RUN = 10
 """In seconds."""
@@ -52,6 +53,17 @@ def brief(error: Exception) -> str:
     return text.rpartition("Status Message: ")[2].rpartition(" was false. ")[2][-400:] or type(error).__name__
 
 
+def kernel_library(path: str | os.PathLike[str]) -> str:
+    """The absolute path of a custom-op library that onnxruntime can load. It would look for a bare name elsewhere."""
+    if not os.path.isfile(path):
+        raise RewriterError(f"cannot read the custom-op library {path}: there is no such file")
+    try:
+        onnxruntime.SessionOptions().register_custom_ops_library(absolute := os.path.abspath(path))
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise RewriterError(f"{path} is not a custom-op library for onnxruntime: {brief(error)}") from None
+    return absolute
+
+
 def session(model: bytes | str, libraries: Sequence[str], optimise: bool) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
@@ -60,6 +72,7 @@ def session(model: bytes | str, libraries: Sequence[str], optimise: bool) -> onn
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     for library in libraries:
         options.register_custom_ops_library(library)
+    # With fallback, a model that fails to load is loaded again, after a complaint on standard output.
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=0)
 
 
@@ -123,7 +136,7 @@ class Wide:
         self.outputs, self._libraries = list(outputs), tuple(libraries)
         self._frame = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
         graph = helper.make_graph(protos.needed(model.graph.node, outputs), "wide", [], [])
-        protos.retype(graph, protos.FLOAT, protos.DOUBLE)
+        retyping.retype(graph, retyping.FLOAT, retyping.DOUBLE)
         opsets = {entry.domain: entry.version for entry in model.opset_import}
         for node in protos.all_nodes(graph.node):
             signature = schemas.standard(node.domain, node.op_type, opsets.get(node.domain, 1))
@@ -205,15 +218,12 @@ def _piece(
     names = {name: f"i{i}" for i, name in enumerate(inputs)} | {name: f"o{i}" for i, name in enumerate(outputs)}
     for node in protos.all_nodes(piece.graph.node):
         node.name = ""
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-        for value in (value for body in protos.bodies(node) for value in body.output):
-            value.name = names.get(value.name, value.name)
+    protos.rename(piece.graph.node, names)
     for name, value in feed.items():
         if isinstance(value, np.ndarray):
             piece.graph.input.append(protos.declaration(name, value))
         else:
-            kind = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else protos.DOUBLE
+            kind = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else retyping.DOUBLE
             piece.graph.input.append(helper.make_tensor_sequence_value_info(name, kind, None))
     piece.graph.output.extend(onnx.ValueInfoProto(name=names[name]) for name in outputs)
     return bytes(piece.SerializeToString())
@@ -258,7 +268,7 @@ def _in_float64(piece: bytes, libraries: tuple[str, ...], feed: Arrays) -> Kerne
 
 def _in_float32(piece: bytes, libraries: tuple[str, ...], feed: Arrays) -> Kernel:
     model = onnx.ModelProto.FromString(piece)
-    protos.retype(model.graph, protos.DOUBLE, protos.FLOAT)
+    retyping.retype(model.graph, retyping.DOUBLE, retyping.FLOAT)
     kernel = _in_float64(model.SerializeToString(), libraries, feed)
     return lambda feed: kernel({name: converted(value, np.float64, np.float32) for name, value in feed.items()})
 

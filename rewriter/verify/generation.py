@@ -16,8 +16,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from rewriter.compiler.matching import ANY_OPERATOR, Found, Mismatch
-from rewriter.compiler.rules import GRADIENT, ROLE, Rule
+from rewriter.compiler.matching import ANY_OPERATOR, Mismatch
+from rewriter.compiler.rules import GRADIENT, Rule
 from rewriter.diagnostics import RewriterError, Source
 from rewriter.engine import selection
 from rewriter.graph import schemas
@@ -124,15 +124,11 @@ def _mismatch(rule: Rule, built: cases.Built) -> Mismatch | None:
     node = built.results[0].producer()
     assert node is not None
     built.engine.op.options.update(built.forward.options)
-    edges = range(len(node.inputs)) if rule.kind in (GRADIENT, ROLE) else [None]
     try:
-        attempts = [selection.attempt(built.engine, rule, node, edge) for edge in edges]
+        fits = selection.attempt_each(built.engine, rule, node)
     except RewriterError:  # a fault in the guard, which the trial will report
         return None
-    failures = [attempt for attempt in attempts if not isinstance(attempt, Found)]
-    if len(failures) < len(attempts):
-        return None
-    return min(failures, key=lambda m: "'@'" in m.reason, default=Mismatch(rule.pattern.span, "it has no inputs"))
+    return fits if isinstance(fits, Mismatch) else None
 
 
 def _text(value: Any) -> str:

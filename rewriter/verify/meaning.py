@@ -12,11 +12,10 @@ import onnx.version_converter
 from rewriter.compiler.library import Library
 from rewriter.compiler.rules import Rule
 from rewriter.engine import functions, worklist
-from rewriter.graph import loading, saving, schemas
+from rewriter.graph import loading, protos, saving, schemas
 from rewriter.pipeline.finishing import finish
-from rewriter.pipeline.job import open_job
+from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
-from rewriter.verify import protos
 from rewriter.verify.cases import Setup
 from rewriter.verify.execution import Arrays, CannotRun, Wide, run_stock
 

@@ -15,9 +15,9 @@ from rewriter.compiler import bundle
 from rewriter.compiler.library import bundled_definition
 from rewriter.compiler.rules import GRADIENT, ROLE, Rule
 from rewriter.diagnostics import RewriterError, RuleError, listed
-from rewriter.graph import schemas
+from rewriter.graph import protos, schemas
 from rewriter.syntax import tree
-from rewriter.verify import blame, cases, generation, protos
+from rewriter.verify import blame, cases, generation
 from rewriter.verify.cases import Case, Setup
 from rewriter.verify.execution import CannotRun
 from rewriter.verify.findings import FAILED, RAN, UNPROVED, Findings, Verdict

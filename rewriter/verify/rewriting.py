@@ -23,7 +23,8 @@ from rewriter.graph import loading, ordering, saving
 from rewriter.graph.program import all_nodes
 from rewriter.pipeline import interface
 from rewriter.pipeline.finishing import finish
-from rewriter.pipeline.job import Job, open_job
+from rewriter.pipeline.job import Job
+from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
 from rewriter.verify.cases import Forward, check_sizes
 

@@ -15,9 +15,9 @@ from onnx import helper, numpy_helper
 from rewriter.autodiff.blockers import MissingGradient
 from rewriter.compiler.rules import GRADIENT, ROLE, Rule
 from rewriter.diagnostics import RuleError
-from rewriter.graph import schemas
+from rewriter.graph import protos, schemas
 from rewriter.syntax import tree
-from rewriter.verify import meaning, protos, sentinel
+from rewriter.verify import formulas, meaning, retyping, sentinel
 from rewriter.verify.cases import Forward, Setup
 from rewriter.verify.differences import Differences, Disagreement
 from rewriter.verify.execution import Arrays, CannotRun, Endless, converted, first_difference, is_float, run_stock
@@ -106,7 +106,7 @@ class Trial:
             return self.stock
         inferred = onnx.shape_inference.infer_shapes(self.truth.model).graph.output
         wide = any(array.dtype == np.float64 for array in self.forward.feed.values())
-        kinds = [v.type.tensor_type.elem_type or (protos.DOUBLE if wide else protos.FLOAT) for v in inferred]
+        kinds = [v.type.tensor_type.elem_type or (retyping.DOUBLE if wide else retyping.FLOAT) for v in inferred]
         pairs = zip(self.truth.values, kinds)
         return [converted(value, np.float64, helper.tensor_dtype_to_np_dtype(kind)) for value, kind in pairs]
 
@@ -194,7 +194,7 @@ class Trial:
                 continue
             if value.name not in self._added:
                 kind, rng = value.type.tensor_type, np.random.default_rng(list(value.name.encode()))
-                dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type or protos.FLOAT)
+                dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type or retyping.FLOAT)
                 shape = [size.dim_value if size.HasField("dim_value") else 1 for size in kind.shape.dim]
                 if (output := seeded.get(value.name)) in shapes:
                     drawn = rng.uniform(0.5, 1.5, shapes[output]) * rng.choice([-1, 1], shapes[output])
@@ -239,7 +239,7 @@ class Trial:
                 continue
             verdict = self._measured(result, found, feed, departs).compare(name, gradient)
             if isinstance(verdict, Disagreement):
-                seeds = [f"g = {protos.numbers(feed[seed])}" for seed in result.seeds.values() if seed]
+                seeds = [f"g = {formulas.numbers(feed[seed])}" for seed in result.seeds.values() if seed]
                 both = f"the rule gives {verdict.found:.8g}, central differences give {verdict.expected:.8g}"
                 lines = (*seeds[:3], f"for {_at(name, verdict.place)} {both}")
                 return Failure("gradient", "the gradient is wrong", lines, name)

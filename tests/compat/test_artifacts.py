@@ -210,8 +210,8 @@ class Unknown(onnxblock.ForwardBlock):
         ({"optimizer": "sgd"}, TypeError, "optimizer is an OptimType"),
         ({"optimizer": Unknown()}, RuntimeError, "write another optimizer as a rule"),
         ({"additional_output_names": ["q"]}, LookupError, "no tensor 'q'"),
-        ({"custom_op_library": "absent.so"}, RuntimeError, "does not exist"),
-        ({"custom_op_library": __file__}, RuntimeError, "cannot load"),
+        ({"custom_op_library": "absent.so"}, RuntimeError, "no such file"),
+        ({"custom_op_library": __file__}, RuntimeError, "is not a custom-op library"),
     ],
 )
 def test_bad_arguments_write_nothing(tmp_path, changes, error, message):

@@ -66,6 +66,24 @@ def test_a_node_with_other_frozen_weights_is_left_out(network, tmp_path):
     assert network.run() == [f"{other} is not the server's model: its nodes or frozen weights differ"]
 
 
+@pytest.mark.parametrize("line", ["h = Elu<alpha = {}.0>(x)", "k = Constant<value = float {{{}}}>() h = Mul(x, k)"])
+def test_a_node_with_another_attribute_or_constant_is_left_out(network, tmp_path, line):
+    for number, path in enumerate([network.config["model"], other := str(tmp_path / "other.onnx")], 1):
+        onnx.save(model(TEXT.replace("h = MatMul(x, body)", line.format(number)), head=normal(4, 3)), path)
+    network.nodes[2]["model"] = other
+    assert network.run() == [f"{other} is not the server's model: its nodes or frozen weights differ"]
+
+
+def test_a_fixed_batch_size_learns_what_a_symbolic_one_does(network):
+    network.config |= {"batch-size": 3, "optimizer": "sgd", "lr": 0.1}
+    tuned = []
+    for text in (TEXT, TEXT.replace("[n,", "[1,")):
+        onnx.save(model(text, body=normal(4, 4), head=normal(4, 3)), network.config["model"])
+        assert network.run() == []
+        tuned.append(run(network.config["output"], x=normal(1, 4))["y"])
+    np.testing.assert_allclose(*tuned, rtol=1e-5)
+
+
 def test_an_error_about_the_data_stays_on_the_node(network, tmp_path):
     np.savez(tmp_path / "bad.npz", x=normal(2, 4), labels=[0, 4711])
     network.nodes[2]["data"] = str(tmp_path / "bad.npz")

@@ -7,9 +7,9 @@ import onnx
 import pytest
 from support import SHARED, command, model, needs_shared, normal
 
+from rewriter.graph import protos
 from rewriter.pipeline.options import Options
 from rewriter.tools.inspection import inspect_model
-from rewriter.verify import protos
 
 
 def inspected(text, weights=None, **options):

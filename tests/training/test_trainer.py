@@ -52,7 +52,7 @@ def test_the_two_halves_of_a_step():
     assert_same(trained.accumulated(), total, 1e-7)
     trained.discard()
     assert not trained.accumulated()["w1"].any()
-    trained.assign(WEIGHTS, {"b2": np.ones(3)})
+    trained.assign(WEIGHTS, gradients={"b2": np.ones(3)})
     trained.update()
     assert_same(trained.weights(), WEIGHTS | {"b2": WEIGHTS["b2"] - 0.5})
 

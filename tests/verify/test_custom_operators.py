@@ -1,5 +1,7 @@
 """Where `rewriter check` finds the meaning of an operator of another domain."""
 
+from pathlib import Path
+
 import onnx
 import pytest
 from support import command, model, rules_file
@@ -74,6 +76,22 @@ def test_a_custom_op_library_is_the_meaning(tmp_path):
     assert check(tmp_path, text.format("above, below"))[0] == {"halves": "unproved"}
     assert check(tmp_path, text.format("above, below"), *flags)[0] == {"halves": "proved"}
     assert check(tmp_path, text.format("below, above"), *flags)[0] == {"halves": "failed"}
+
+
+def test_a_whole_model_is_verified_with_its_library(tmp_path, monkeypatch):
+    extensions = pytest.importorskip("onnxruntime_extensions", reason="it is the real custom-op library of this test")
+    library = Path(extensions.get_library_path())
+    monkeypatch.chdir(library.parent)  # a bare name is a file here, not one on the system's search path
+    text = "g (float[4] x) => (float loss) { a, b = ai.onnx.contrib.NegPos(x) y = Sub(a, b) loss = ReduceSum(y) }"
+    onnx.save(model(text.replace("float loss", "float[1] loss"), domains=["ai.onnx.contrib"]), tmp_path / "m.onnx")
+    rules = """
+        op ai.onnx.contrib::NegPos(x) -> (negative: x, positive: x);
+        rule halves: Grad(ai.onnx.contrib::NegPos(@x), below, above) => Where(x > 0, {});
+    """
+    for order, status in (("above, below", 0), ("below, above", 1)):
+        flags = "--rules", rules_file(tmp_path, rules.format(order)), "--custom-ops", library.name
+        outcome = command("verify", tmp_path / "m.onnx", *flags)
+        assert outcome.status == status and ("halves" in outcome.out) == bool(status), outcome
 
 
 def test_a_file_that_is_no_library_is_refused(tmp_path):

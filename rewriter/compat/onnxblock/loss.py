@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -88,12 +87,6 @@ class CrossEntropyLoss(_Loss):
         classes = dims.pop(axis).dim_value
         if self._weight is not None and classes and np.shape(self._weight) != (classes,):
             raise TrainingError(f"weight has the shape {np.shape(self._weight)}, but there are {classes} classes")
-        if any(node.op_type == "Softmax" and terms.name in node.output for node in self.base.graph.node):
-            warnings.warn(
-                f"{terms.name} comes from a Softmax, and CrossEntropyLoss applies another, which slows learning; "
-                "name the scores before it in loss_input_names",
-                stacklevel=2,
-            )
         labels = editing.renamed(terms, labels_name)
         labels.type.tensor_type.elem_type = onnx.TensorProto.INT64
         weight = editing.add_stored(self.base, "celoss.weight", self._weight, None)

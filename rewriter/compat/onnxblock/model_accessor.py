@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 import onnx
-import onnxruntime
 
-from rewriter.compat.errors import TrainingError
+from rewriter.compat.errors import TrainingError, as_training_error
+from rewriter.verify.execution import kernel_library
 
 _OPSET = 21  # what onnxruntime-training's onnx gave by default; today's default is too new for any runtime
 _current: ContextVar[ModelAccessor | None] = ContextVar("onnxblock", default=None)
@@ -64,10 +64,6 @@ def empty_base(opset_version: int | None = None) -> contextlib.AbstractContextMa
 @contextlib.contextmanager
 def custom_op_library(custom_op_library_path: str | os.PathLike[str]) -> Iterator[str | os.PathLike[str]]:
     """Checks that the library loads. Deriving a gradient runs no kernel, so only a Module's session needs it."""
-    if not os.path.exists(custom_op_library_path):
-        raise TrainingError(f"the custom operator library {custom_op_library_path} does not exist")
-    try:
-        onnxruntime.SessionOptions().register_custom_ops_library(os.path.abspath(custom_op_library_path))
-    except Exception as error:
-        raise TrainingError(f"onnxruntime cannot load {custom_op_library_path}: {error}") from None
+    with as_training_error():
+        kernel_library(custom_op_library_path)
     yield custom_op_library_path

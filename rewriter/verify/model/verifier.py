@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
 from rewriter import api
 from rewriter.compiler.rules import Rule
@@ -22,15 +21,17 @@ from rewriter.graph import loading, ordering, saving, schemas
 from rewriter.graph.loading import ModelLike
 from rewriter.graph.program import all_nodes, describe
 from rewriter.pipeline.finishing import finish
-from rewriter.pipeline.job import Job, attempt
+from rewriter.pipeline.job import Job
+from rewriter.pipeline.opening import attempt
 from rewriter.pipeline.options import Options
-from rewriter.verify import execution, meaning, model_inputs
+from rewriter.verify import execution, meaning
 from rewriter.verify.execution import CannotRun
-from rewriter.verify.model_directions import Outcome, Place, Plan, Walk, is_singular
-from rewriter.verify.model_findings import UNVERIFIED, Findings, Found, broken_forward, model_node, wrong_gradient
-from rewriter.verify.model_forward import Forward, Originals
-from rewriter.verify.model_kernels import NodeFailure, Values, parts
-from rewriter.verify.model_slopes import flat, norm, precision, shaped
+from rewriter.verify.model import feeds
+from rewriter.verify.model.directions import Outcome, Place, Plan, Walk, is_singular
+from rewriter.verify.model.findings import UNVERIFIED, Findings, Found, broken_forward, model_node, wrong_gradient
+from rewriter.verify.model.forward import Forward, Originals
+from rewriter.verify.model.kernels import NodeFailure, Values, parts
+from rewriter.verify.model.slopes import flat, norm, precision, shaped
 
 # A doubtful place is tried along all these, each with a step of another length, and is at fault if most fail.
 _STRETCHES = (1.0, 1.0, 10.0, 0.1, 1.0)
@@ -45,11 +46,7 @@ def verify(
     """`libraries` are onnxruntime custom-op libraries. Inputs that `data` lacks are made up."""
     if options.no_grad and not options.rules:
         raise RewriterError("with --no-grad and no --rules, nothing is rewritten, so there is nothing to verify")
-    for library in libraries:
-        try:
-            onnxruntime.SessionOptions().register_custom_ops_library(library)
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise RewriterError(f"cannot load --custom-ops {library}: {execution.brief(error)}") from None
+    libraries = [execution.kernel_library(library) for library in libraries]
     options = options.without_step()
     verifier = _Verifier(model, options, *attempt(model, options, _rewrite), libraries)
     try:
@@ -107,7 +104,7 @@ class _Verifier:
         if len(sweeps) < len(self.engine.sweeps):
             self.notes.append("Gradient nodes inside bodies were not checked")
         starts = [program.current(y) for y, _ in sweeps[0].seeds] if sweeps else list(program.graph.outputs)
-        given = model_inputs.bind(job, data, self.notes)
+        given = feeds.bind(job, data, self.notes)
         Forward(job, self.originals, self.values, starts).settle_inputs(given, self.options.seed or 0)
         if self.options.jvp:
             self._wake_seeds(sweeps[-1])

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from rewriter.diagnostics import RewriterError, listed, suggestion
 from rewriter.graph.sizes import Size
 from rewriter.pipeline.job import Job
-from rewriter.verify.model_kernels import Values
+from rewriter.verify.model.kernels import Values
 
 _PREFIX = "input/"
 _MOST_ROWS, _ROWS = 32, 4

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rewriter.verify.execution import CannotRun
-from rewriter.verify.model_kernels import Kernel, parts
+from rewriter.verify.model.kernels import Kernel, parts
 
 # Steps, relative to the values that they move.
 _FINE, _ROUGH, _BOLD = 1e-6, 5e-3, 2.0

@@ -15,9 +15,9 @@ from rewriter.engine.state import Firing
 from rewriter.graph import ordering
 from rewriter.graph.program import subgraphs
 from rewriter.pipeline.job import Job
-from rewriter.verify import model_inputs
 from rewriter.verify.execution import CannotRun
-from rewriter.verify.model_findings import (
+from rewriter.verify.model import feeds
+from rewriter.verify.model.findings import (
     BROKEN_FORWARD,
     UNVERIFIED,
     Findings,
@@ -26,8 +26,8 @@ from rewriter.verify.model_findings import (
     model_node,
     wrong_gradient,
 )
-from rewriter.verify.model_kernels import Kernel, NodeFailure, Values, parts
-from rewriter.verify.model_slopes import agree, flat, typical
+from rewriter.verify.model.kernels import Kernel, NodeFailure, Values, parts
+from rewriter.verify.model.slopes import agree, flat, typical
 
 Originals = Mapping[ir.Node, Sequence[ir.Value | None]]
 """The model's nodes with their inputs, which a node loses when it is replaced."""
@@ -52,10 +52,10 @@ class Forward:
         inputs = [v for v in self.program.graph.inputs if v not in given and not v.is_initializer()]
         guessed = [value for value in inputs if value in self.job.inputs]
         failure, furthest, tried = None, -1, set()
-        for recipe in model_inputs.recipes(self.job, guessed):
+        for recipe in feeds.recipes(self.job, guessed):
             self.values.known.clear()
             self.values.known.update(given)
-            self.values.supply = model_inputs.supplier(self.job, self.values, recipe, seed)
+            self.values.supply = feeds.supplier(self.job, self.values, recipe, seed)
             arrays = [array for value in guessed for array in parts(self.values[value])]
             key = tuple((array.shape, zlib.crc32(array.tobytes())) for array in arrays)
             if key in tried:

@@ -23,8 +23,8 @@ from rewriter.engine.state import Engine, Step, Sweep
 from rewriter.graph import ordering
 from rewriter.graph.program import subgraphs
 from rewriter.verify.execution import CannotRun
-from rewriter.verify.model_kernels import Values
-from rewriter.verify.model_slopes import Slope, flat, norm, precision, slope, typical
+from rewriter.verify.model.kernels import Values
+from rewriter.verify.model.slopes import Slope, flat, norm, precision, slope, typical
 
 TOLERANCE = 1e-3
 _ROUNDINGS = 30

@@ -15,11 +15,11 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from rewriter import progress
-from rewriter.graph import facts, ordering, schemas
+from rewriter.graph import facts, ordering, protos, schemas
 from rewriter.graph.facts import Fact
 from rewriter.graph.program import Program, all_values, subgraphs
 from rewriter.pipeline.weights import stored_tensor
-from rewriter.verify import execution, protos
+from rewriter.verify import execution, retyping
 from rewriter.verify.execution import CannotRun
 
 Run = Callable[[Sequence[Any]], list[Any]]
@@ -101,13 +101,12 @@ def _as_model(program: Program, node: ir.Node, operands: list[ir.Value | None], 
     for member in protos.all_nodes([proto]):
         member.name = member.doc_string = ""
         member.ClearField("metadata_props")
-        member.input[:] = [names.get(name, name) for name in member.input]
         for body in protos.bodies(member):
             body.ClearField("value_info")
             for declaration in (*body.input, *body.output):
                 if declaration.name in inner:
                     _declare(declaration, program.fact(inner[declaration.name]), declaration in body.input)
-                declaration.name = names.get(declaration.name, declaration.name)
+    protos.rename([proto], names)
     proto.input[:] = [f"in:{index}" if value else "" for index, value in enumerate(operands[:count])]
     proto.output[:] = [f"out:{index}" if value.name else "" for index, value in enumerate(node.outputs)]
     graph = helper.make_graph([proto], "node", [], [onnx.ValueInfoProto(name=name) for name in proto.output if name])
@@ -124,16 +123,16 @@ def _as_model(program: Program, node: ir.Node, operands: list[ir.Value | None], 
 
 def _widened(model: onnx.ModelProto) -> onnx.ModelProto:
     wide, opsets = protos.copy(model), {entry.domain: entry.version for entry in model.opset_import}
-    protos.retype(wide.graph, protos.FLOAT, protos.DOUBLE)
+    retyping.retype(wide.graph, retyping.FLOAT, retyping.DOUBLE)
     for node in protos.all_nodes(wide.graph.node):
         signature = schemas.standard(node.domain, node.op_type, opsets.get(node.domain, 1))
         if signature is not None and _INNER_TYPE in signature.attributes:
             kept = [attribute for attribute in node.attribute if attribute.name != _INNER_TYPE]
             node.ClearField("attribute")
-            node.attribute.extend([*kept, helper.make_attribute(_INNER_TYPE, protos.DOUBLE)])
+            node.attribute.extend([*kept, helper.make_attribute(_INNER_TYPE, retyping.DOUBLE)])
     for function in wide.functions:
         body = helper.make_graph(function.node, "body", [], [])
-        protos.retype(body, protos.FLOAT, protos.DOUBLE)
+        retyping.retype(body, retyping.FLOAT, retyping.DOUBLE)
         function.ClearField("value_info")
         function.ClearField("node")
         function.node.extend(body.node)
