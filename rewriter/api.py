@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 
 import onnx
@@ -83,7 +84,10 @@ def apply(
 ) -> Result:
     """Add gradients to a model, which is left unchanged. The keywords mirror the flags of `rewriter apply`."""
     keywords = dict(locals())
-    return run(keywords.pop("model"), Options.of(**keywords))
+    result = run(keywords.pop("model"), Options.of(**keywords))
+    for message in result.report.warnings:
+        warnings.warn(message, stacklevel=2)
+    return result
 
 
 def _ignore(stage: str, job: Job) -> None:

@@ -12,6 +12,7 @@ from support import ROOT, command, model
 import rewriter
 from rewriter.cli import build_parser
 from rewriter.compiler import builtins, bundle, samples
+from rewriter.compiler.expressions import QUESTIONS
 from rewriter.diagnostics import Source
 
 PROMISED = ROOT / "tests" / "fixtures" / "surface.txt"
@@ -44,7 +45,9 @@ def flags():
 
 
 def rule_names():
-    yield from (f"builtin {name}" for name in (*builtins.FUNCTIONS, *builtins.CONSTANTS, *samples.FUNCTIONS))
+    yield from (
+        f"builtin {name}" for name in (*builtins.FUNCTIONS, *builtins.CONSTANTS, *samples.FUNCTIONS, *QUESTIONS)
+    )
     for name, entry in bundle.index().definitions.items():
         if entry.source.path == bundle.PRELUDE:
             yield from (f"def {name}({position}: {p.name})" for position, p in enumerate(entry.item.parameters))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 import shlex
 import string
@@ -9,7 +10,7 @@ import string
 from rewriter.diagnostics import RewriterError, counted
 from rewriter.engine.state import CAPTURED, Blocker, Engine
 from rewriter.graph import schemas
-from rewriter.graph.program import describe
+from rewriter.graph.program import all_nodes, describe
 
 
 class MissingGradient(RewriterError):
@@ -26,11 +27,21 @@ def raise_if_blocked(engine: Engine) -> None:
         nodes = counted(len({blocker.node for blocker in blockers}), "node")
         place = operator if edge == CAPTURED else f"{operator}, input {edge}"
         lines.append(f"no gradient for {place} ({nodes}, first {describe(blockers[0].node)})")
+        reason = reason or _misspelt(engine, operator)
         lines += [f"  because:        {reason}"] if reason else []
         lines += [f"  write a rule:   {starting_rule(engine, blockers[0])}"] if edge != CAPTURED else []
         lines.append(f"  or cut it off:  --stop {shlex.quote(blockers[0].output)}")
     if lines:
         raise MissingGradient("\n".join(lines))
+
+
+def _misspelt(engine: Engine, operator: str) -> str:
+    """A rule of the user's for an operator that is nearly this one, and that the model lacks."""
+    present = {(node.domain, node.op_type) for node in all_nodes(engine.program.graph)}
+    rules = engine.library.rules.values()
+    idle = {schemas.operator_text(*key): rule for rule in rules for key in sorted(rule.operators - present) if key[0]}
+    near = difflib.get_close_matches(operator, idle, 1, 0.9)
+    return f"your rule {idle[near[0]].name} is for {near[0]}, which the model does not have" if near else ""
 
 
 def snake_case(name: str) -> str:

@@ -16,6 +16,7 @@ from importlib import metadata
 from typing import Any
 
 from rewriter.diagnostics import RewriterError, suggestion
+from rewriter.pipeline.options import USUAL_NAMES, flag
 
 COMMANDS = ("apply", "train", "export", "inspect", "explain", "verify", "check", "new", "show", "rules")
 
@@ -36,7 +37,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parsed, unknown = build_parser().parse_known_args(arguments)
     if unknown:
         flags = re.findall(r"--[\w-]+", parsed.parser.format_help())
-        hint = suggestion(unknown[0].partition("=")[0], flags) if unknown[0].startswith("--") else ""
+        given = unknown[0].partition("=")[0].removeprefix("--").replace("-", "_")
+        hint = suggestion(flag(USUAL_NAMES.get(given, given)), flags) if unknown[0].startswith("--") else ""
         command = parsed.parser.prog
         parsed.parser.exit(2, f"error: {command} does not take {unknown[0]}; {hint or f'see {command} --help'}\n")
     del parsed.parser

@@ -9,11 +9,6 @@ from typing import Any
 
 from rewriter.cli.flags import add_rules_flag, options_of
 
-_MERGED = (
-    "Exporters merge initializers that are equal, such as fresh biases, and training would keep them equal.\n"
-    "Unless the sharing is meant, add a little noise to each before export, or --freeze them."
-)
-
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(
@@ -29,6 +24,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(parsed: argparse.Namespace) -> None:
+    from rewriter.pipeline.sharing import ADVICE
     from rewriter.tools.inspection import inspect_model
     from rewriter.tools.text import printable
 
@@ -37,4 +33,4 @@ def run(parsed: argparse.Namespace) -> None:
     for warning in found.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
     if found.warnings:
-        print(_MERGED, file=sys.stderr)
+        print(f"{ADVICE}.", file=sys.stderr)

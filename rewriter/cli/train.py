@@ -31,9 +31,9 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add("--threads", metavar="N", type=int, help="CPU threads (default: one for each core)")
     add = parser.add_argument_group("files").add_argument
     add("-o", "--output", metavar="OUT", help="the trained model (default: MODEL.tuned.onnx)")
-    add("--checkpoint", metavar="FILE", help="saved each epoch and every two minutes (default: OUT.checkpoint)")
+    add("--checkpoint", metavar="FILE", help="saved each epoch and every two minutes (default: beside OUT)")
     add("--resume", action="store_true", help="go on from the checkpoint")
-    add("--log", metavar="FILE", help="a CSV of each epoch's loss (default: OUT.log.csv)")
+    add("--log", metavar="FILE", help="a CSV of each epoch's loss (default: beside OUT)")
     add("--plot", metavar="FILE", help="a picture of the curve, such as loss.png")
     return parser
 

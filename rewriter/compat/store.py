@@ -7,6 +7,7 @@ the runtime. So values cross over on demand, and at every step only while the pr
 from __future__ import annotations
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -157,15 +158,16 @@ class Link:
         group = self.store.saved.groups.get(GROUP)
         if not trainable:
             raise TrainingError("the model has no trainable parameter; name some in requires_grad, or call eval()")
-        trainer = Trainer(
-            ir.from_proto(graphs.with_weights(model, weights)),
-            loss=model.graph.output[0].name,
-            wrt=trainable,
-            rules=graphs.RULES,
-            seed=group.step if group else 0,  # or a resumed run would draw the first run's Dropout masks again
-            **self.settings,
-            **self.runtime,
-        )
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # generate_artifacts gave them
+            trainer = Trainer(
+                ir.from_proto(graphs.with_weights(model, weights)),
+                loss=model.graph.output[0].name,
+                wrt=trainable,
+                rules=graphs.RULES,
+                seed=group.step if group else 0,  # or a resumed run would draw the first run's Dropout masks again
+                **self.settings,
+                **self.runtime,
+            )
         if is_old and self._trainer is None:
             training_model.pass_on(trainer.report)
         updated = trainer.statistics()

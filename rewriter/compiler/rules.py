@@ -56,6 +56,14 @@ class Rule:
                 return index
         return None
 
+    def asks_for(self, option: str) -> bool:
+        """Whether its guard reads this flag of `apply`."""
+        parts = tree.walk(self.syntax.guard) if self.syntax.guard else ()
+        calls = (part for part in parts if isinstance(part, tree.Call) and part.name == "option")
+        return any(
+            isinstance(part, tree.Literal) and part.value == option for call in calls for part in tree.walk(call)
+        )
+
     def may_serve(self, edge: int) -> bool:
         """A quick test, before matching, of whether the focus can be at or under this input."""
         return self._fixed_edge in (None, edge)

@@ -1,12 +1,13 @@
-"""The Flower ClientApp: trains on a node's own data, and sends back only weights, a loss and a count."""
+"""The Flower ClientApp: trains on a node's own data, and sends back weights, a loss and a count."""
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import zlib
 
 import numpy as np
-from flwr.app import Context, Error, Message, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from rewriter.diagnostics import RewriterError
@@ -52,12 +53,16 @@ def local_round(request: RecordDict, context: Context) -> RecordDict:
     except RewriterError as error:
         raise _Refusal(str(error)) from None
 
-    dataset = data.read_for(trainer, str(node["data"]), str(node["label"]) if "label" in node else None)
+    label = str(node["label"]) if "label" in node else None
+    dataset = data.read_for(trainer, str(node["data"]), label, classes={"": plan.classes})
     losses = _learn(trainer, dataset, plan, seed)
     if not losses or not all(np.isfinite(array).all() for array in plans.shared_tensors(trainer).values()):
         raise _Refusal("no batch gave a finite loss and finite weights; look for NaN in this node's data, or lower lr")
     metrics = MetricRecord({"loss": float(np.mean(losses)), plans.WEIGHT: dataset.rows})
-    return RecordDict({"arrays": plans.packed(trainer), "metrics": metrics})
+    reply = RecordDict({"arrays": plans.packed(trainer), "metrics": metrics})
+    if dataset.layout:  # columns fill the input by position, so the server checks that they mean the same everywhere
+        reply[plans.LAYOUT] = ConfigRecord({"digest": hashlib.sha256(repr(dataset.layout).encode()).hexdigest()})
+    return reply
 
 
 def _learn(trainer: Trainer, dataset: data.Dataset, plan: Plan, seed: int) -> list[float]:

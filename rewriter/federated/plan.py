@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +17,15 @@ from rewriter.graph import loading, tensors
 from rewriter.graph.program import all_nodes
 from rewriter.pipeline.options import Options
 from rewriter.training.schedule import whole_number
+from rewriter.training.tables import class_word
 from rewriter.training.trainer import Trainer
 
 WEIGHT = "num-examples"
 """The metric by which Flower weights the average."""
+LAYOUT = "layout"
+"""The record with a digest of a CSV's header and of its words for the classes."""
 
-_NAME_LISTS = ("prediction", "wrt", "freeze", "stop", "lora")
+_NAME_LISTS = ("prediction", "wrt", "freeze", "stop", "lora", "classes")
 _PLAIN = int | float | str | tuple | list
 _COUNTS = ("rounds", "local_epochs", "batch_size", "nodes", "min_nodes", "timeout")
 
@@ -42,12 +45,19 @@ class Plan:
     """A round waits for this many, and counts only if this many reply."""
     timeout: int = 3600
     """The seconds after which a round goes on without the nodes that have not replied."""
+    classes: Sequence[str] = ()
+    """The words in the nodes' label columns, in the order of their numbers."""
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """For the Trainer."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Plan:
         """From Flower's run configuration, which has neither lists nor None: "" is "not given"."""
+        for key in config:
+            if "_" in key and key.replace("_", "-") in config:
+                raise RewriterError(
+                    f"the run configuration has both {key} and {key.replace('_', '-')}; keep the second"
+                )
         given = {key.replace("-", "_"): value for key, value in config.items() if value != ""}
         own = [field.name for field in dataclasses.fields(cls) if field.name != "keywords"]
         passed = [field.name for field in dataclasses.fields(Options)]
@@ -64,6 +74,8 @@ class Plan:
         plan = cls(**{key: given.pop(key) for key in own if key in given}, keywords=given)
         if not (plan.model and plan.output):
             raise RewriterError("the run configuration needs `model` and `output`, two paths on the server")
+        if len(set(map(class_word, plan.classes)) - {""}) < len(plan.classes):
+            raise RewriterError(f"classes must name each class once, but is {','.join(plan.classes)!r}")
         if plan.min_nodes > plan.nodes:
             raise RewriterError(f"min-nodes ({plan.min_nodes}) is more than nodes ({plan.nodes})")
         return plan

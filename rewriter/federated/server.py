@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import logging
 import time
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
 from rewriter import files
-from rewriter.diagnostics import RewriterError, counted
+from rewriter.diagnostics import RewriterError, counted, listed
 from rewriter.federated import plan as plans
 from rewriter.federated.plan import Plan
 from rewriter.training.trainer import Trainer
@@ -21,17 +22,33 @@ _log = logging.getLogger("flwr")
 
 
 class _Exporting(FedAvg):
-    """The average is Flower's. This adds the quorum, and the export."""
+    """The average is Flower's. This adds the quorum, the check of layouts, and the export."""
 
     def __init__(self, plan: Plan, trainer: Trainer) -> None:
         least = plan.min_nodes
         super().__init__(fraction_evaluate=0, min_train_nodes=least, min_available_nodes=least)
         self.plan, self.trainer = plan, trainer
+        self.layout: object = None
+
+    def _alike(self, replies: list[Message], title: str) -> list[Message]:
+        """Leave out the nodes whose CSV has another layout than most had at first."""
+        records = {i: r.content.config_records.get(plans.LAYOUT) for i, r in enumerate(replies) if not r.has_error()}
+        digests = {index: str(record["digest"]) for index, record in records.items() if record}
+        for digest, count in collections.Counter(digests.values()).items():
+            self.layout = self.layout or (digest if 2 * count > len(digests) else None)
+        if odd := [index for index, digest in digests.items() if digest != self.layout]:
+            nodes = listed([str(replies[index].metadata.src_node_id) for index in odd])
+            fix = "give every CSV the same columns in the same order, and the same words for the classes"
+            _log.warning(
+                "%s", f"{title}: the data of {counted(len(odd), 'node')} ({nodes}) is laid out otherwise; {fix}"
+            )
+        return [reply for index, reply in enumerate(replies) if index not in odd]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        replies, title = list(replies), f"round {server_round} of {self.plan.rounds}"
+        title = f"round {server_round} of {self.plan.rounds}"
+        replies = self._alike(list(replies), title)
         count = sum(not reply.has_error() for reply in replies)
         arrays, metrics = super().aggregate_train(server_round, replies)
         if arrays is None or metrics is None or count < self.plan.min_nodes:

@@ -14,6 +14,7 @@ from rewriter.graph import loading, schemas
 from rewriter.graph.program import Program, all_nodes
 from rewriter.pipeline import weights
 from rewriter.pipeline.job import Job
+from rewriter.pipeline.names import former_names
 
 FACTORS = ("_lora_left", "_lora_right")
 """An adapted float weight `W` stands for `W + W_lora_left @ W_lora_right`."""
@@ -37,6 +38,7 @@ def add_adapters(job: Job) -> None:
         if not any(w in adapted for w in found):
             frozen = " that --freeze leaves" * any(w in job.frozen for w in found)
             names = [*(w.name or "" for w in _stored_matrices(program)), *(n.name or "" for n in program.graph)]
+            names += [name for name, _ in former_names(program)]
             hint = suggestion(pattern.strip("*"), set(names) - {pattern}, 3) or "`rewriter inspect` lists the weights"
             raise RewriterError(f"--lora {pattern!r} matches no weight of a MatMul or Gemm{frozen}; {hint}")
     job.report.adapters = {w.name or "": [factor.name or "" for factor in pair] for w, pair in adapted.items()}
@@ -83,7 +85,8 @@ def _matrices(program: Program, pattern: str) -> list[ir.Value]:
         return name == pattern if is_exact else fnmatch.fnmatchcase(name or "", pattern)
 
     read = (w for node in nodes if fits(node.name) for value in node.inputs for w in _behind(value, _DEEPEST_VIEW))
-    return list(dict.fromkeys([*(w for w in stored if fits(w.name)), *read]))
+    renamed = (w for name, w in former_names(program) if fits(name) and _is_matrix(w))
+    return list(dict.fromkeys([*(w for w in stored if fits(w.name)), *renamed, *read]))
 
 
 def _behind(value: ir.Value | None, depth: int) -> Iterator[ir.Value]:

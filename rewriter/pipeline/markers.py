@@ -7,9 +7,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from rewriter.compiler import bundle
 from rewriter.compiler.matching import Mismatch
 from rewriter.compiler.rules import Rule
-from rewriter.diagnostics import RewriterError, suggestion
+from rewriter.diagnostics import RewriterError, RuleError, suggestion
 from rewriter.engine import selection, worklist
 from rewriter.engine.state import Engine
 from rewriter.graph import schemas
@@ -22,14 +23,18 @@ def kinds(rule: Rule) -> list[str]:
     return [str(value) for pattern in patterns if isinstance(pattern, tree.OneOf) for value in pattern.values]
 
 
+def known_kinds(engine: Engine, marker: str) -> list[str]:
+    rules = engine.library.candidates("prepare", (schemas.MARKER_DOMAIN, marker))
+    return sorted({name for rule in rules for name in kinds(rule)})
+
+
 def expand(
     engine: Engine, marker: str, kind: str, inputs: Sequence[ir.Value], settings: Mapping[str, Any], flag: str
 ) -> ir.Value:
     """Emit a marker and rewrite it at once; return its result."""
     program = engine.program
     rules = engine.library.candidates("prepare", (schemas.MARKER_DOMAIN, marker))
-    known = sorted({name for rule in rules for name in kinds(rule)})
-    if kind not in known:
+    if kind not in (known := known_kinds(engine, marker)):
         hint = suggestion(kind, known)
         raise RewriterError(
             f"{flag} {kind!r} is not known; {f'{hint} The' if hint else 'the'} choices are {', '.join(known)}"
@@ -42,7 +47,12 @@ def expand(
         result = engine.op.call_op(marker, inputs, {"kind": kind, **settings}, domain=schemas.MARKER_DOMAIN)
     node = result.producer()
     program.pinned.add(result)
-    worklist.run(engine, "prepare", [node])
+    try:
+        worklist.run(engine, "prepare", [node])
+    except RuleError as error:
+        if error.span.source not in bundle.index().sources:
+            raise
+        raise RewriterError(error.message) from None  # the fault is in the flags, not at that place in our rule
     if node not in program.retired:
         failures = [selection.attempt(engine, rule, node) for rule in rules if kind in kinds(rule)]
         reasons = dict.fromkeys(failure.reason for failure in failures if isinstance(failure, Mismatch))

@@ -12,6 +12,7 @@ from rewriter.autodiff import gradient_operator
 from rewriter.compiler.library import Library
 from rewriter.diagnostics import RewriterError, listed
 from rewriter.engine import functions, worklist
+from rewriter.engine.state import Engine
 from rewriter.engine.upgrade import upgrade
 from rewriter.graph import facts, inference, loading, schemas
 from rewriter.graph.program import Program, all_nodes, describe, subgraphs
@@ -99,10 +100,20 @@ def _open(
 def prepare(job: Job) -> None:
     """The user's forward rules go over the whole graph first, so that no bundled one takes a node from them."""
     engine, graph = job.engine, job.program.graph
+    if job.options.mode == "train" and not _has_modes(engine):
+        job.report.notes.append(
+            "--mode train changes nothing, since the model has no Dropout or BatchNormalization; "
+            "exporters remove those in eval mode"
+        )
     if any(rule.kind == "prepare" for rule in engine.library.rules.values()):
         worklist.run(engine, "prepare", worklist.inner_first(graph), bundled=False)
         loading.sort(graph)
     worklist.run(engine, "prepare", worklist.inner_first(graph))
+
+
+def _has_modes(engine: Engine) -> bool:
+    operators = {(node.domain, node.op_type) for node in all_nodes(engine.program.graph)}
+    return any(rule.asks_for("mode") for key in operators for rule in engine.library.candidates("prepare", key))
 
 
 def _lift_initializers(graph: ir.Graph) -> None:

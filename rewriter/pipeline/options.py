@@ -16,6 +16,9 @@ LOSS_SETTINGS = ("class_weights", "ignore_index", "label_smoothing", "pos_weight
 OPTIMIZER_SETTINGS = ("betas", "epsilon", "momentum", "weight_decay")
 """Those that are given become attributes of the `Loss` and `Optimizer` markers. The rules hold the defaults."""
 
+USUAL_NAMES = {"learning_rate": "lr", "eps": "epsilon"}
+"""What other libraries call some options, for hints."""
+
 _TEXTS = ("loss", "loss_fn", "optimizer", "mode")
 _LISTS = ("prediction", "wrt", "freeze", "stop", "rules", "lora")
 _NUMBER_LISTS = ("betas", "class_weights", "pos_weight")
@@ -98,7 +101,9 @@ class Options:
         known = [field.name for field in dataclasses.fields(cls)]
         for key in keywords:
             if key not in known:
-                raise RewriterError(f"unknown option {key!r}; {suggestion(key, known)}".rstrip("; "))
+                raise RewriterError(
+                    f"unknown option {key!r}; {suggestion(USUAL_NAMES.get(key, key), known)}".rstrip("; ")
+                )
         return cls(**{key: normalised(key, value) for key, value in keywords.items() if value is not None})
 
     @property

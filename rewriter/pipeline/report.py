@@ -63,9 +63,7 @@ class Report:
                     f"{counted(len(self.wrt), 'tensor')}{size}: {listed(self.wrt, 3)}",
                 )
             )
-        rows += [
-            ("left out", f"{len(names)} {reason}: {listed(names, 2)}") for reason, names in _grouped(self.left_out)
-        ]
+        rows += [("left out", f"{reason}: {listed(names, 2)}") for reason, names in _grouped(self.left_out)]
         rows += [("stopped", f"by {cause}: {listed(names, 3)}") for cause, names in _grouped(self.stops)]
         if self.adapters:
             rows.append(("adapted", f"{counted(len(self.adapters), 'weight')}: {listed(list(self.adapters), 3)}"))

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from rewriter.diagnostics import RewriterError, listed
-from rewriter.pipeline import names, weights
+from rewriter.pipeline import markers, names, sharing, weights
 from rewriter.pipeline.job import Job
 
 
@@ -19,13 +19,16 @@ def find(job: Job) -> dict[str, list[ir.Value]]:
     program, options = job.program, job.options
     stored = job.stored = weights.classify(job.engine)
     prefer = (set(stored.weights).__contains__, weights.is_quantised, weights.is_stored_float)
-    wanted = {pattern: names.matching(program, [pattern], "--wrt", prefer) for pattern in options.wrt}
+    former = names.former_names(program) if options.wrt or options.freeze else ()
+    wanted = {pattern: names.matching(program, [pattern], "--wrt", prefer, former) for pattern in options.wrt}
     named = dict.fromkeys(value for values in wanted.values() for value in values)
-    _freeze(job, named or {*stored.weights, *(() if stored.weights else job.inputs)})
+    _freeze(job, named or {*stored.weights, *(() if stored.weights else job.inputs)}, former)
     job.named = [value for value in named if value not in job.frozen]
     if options.wrt and not job.named:
         raise RewriterError("--freeze takes out all that --wrt names, so nothing is left to differentiate")
     program.stopped.update(names.matching(program, options.stop, "--stop"))
+    if options.loss and options.loss not in program.names and options.loss in markers.known_kinds(job.engine, "Loss"):
+        raise RewriterError(f"--loss names a tensor, and the model has no {options.loss!r}; did you mean --loss-fn?")
     loss = None if options.loss is None else names.exactly(program, options.loss, "--loss")
     predictions = [names.exactly(program, name, "--prediction") for name in options.prediction]
     running = [value for value, what in stored.others.items() if what == weights.STATISTIC]
@@ -35,7 +38,7 @@ def find(job: Job) -> dict[str, list[ir.Value]]:
     if not options.no_grad and (options.wrt or options.loss or options.loss_fn or not job.requests):
         for value in filter(weights.is_stored_float, trained):
             weights.as_initializer(program, value)
-        _note_merged(job, trained)
+        job.report.warnings += sharing.warnings(job.engine, [program.current(value) for value in trained])
     job.named, stored.weights, trained = ([*map(program.current, v)] for v in (job.named, stored.weights, trained))
     stored.others = {program.current(value): what for value, what in stored.others.items()}
     job.loss = loss and program.current(loss)
@@ -44,24 +47,15 @@ def find(job: Job) -> dict[str, list[ir.Value]]:
     return wanted
 
 
-def _freeze(job: Job, candidates: Collection[ir.Value]) -> None:
+def _freeze(job: Job, candidates: Collection[ir.Value], former: names.Former) -> None:
     for pattern in job.options.freeze:
-        hits = names.matching(job.program, [pattern], "--freeze")
+        hits = names.matching(job.program, [pattern], "--freeze", former=former)
         job.frozen.update(hits)
         if not job.options.lora and not any(value in candidates or value in job.stored.others for value in hits):
             shown = listed([value.name or "" for value in hits], 2)
             job.report.warnings.append(
                 f"--freeze {pattern!r} changes nothing: it matches {shown}, but no tensor that would get a gradient"
             )
-
-
-def _note_merged(job: Job, trained: list[ir.Value]) -> None:
-    merged = [value.name or "" for value in trained if len(value.uses()) > 1 and weights.copies(value)]
-    if merged := [name for name in merged if job.program.names[name].is_initializer()]:
-        job.report.notes.append(
-            f"Identity nodes share {listed(merged, 2)} among layers, which train as one; if the exporter merged "
-            "weights that are merely equal, export in training mode"
-        )
 
 
 def check(job: Job, patterns: dict[str, list[ir.Value]]) -> None:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from rewriter.compiler.rules import ROLE
 from rewriter.engine import selection
 from rewriter.engine.state import Engine
-from rewriter.graph import facts, inference, tensors
+from rewriter.graph import facts, inference, provenance, tensors
 from rewriter.graph.builder import CONSTANT_PREFIX
 from rewriter.graph.program import Program, all_nodes
 from rewriter.syntax import tree
@@ -62,8 +62,13 @@ def _copied(value: ir.Value) -> ir.Value | None:
 
 def classify(engine: Engine) -> Stored:
     graph, stored = engine.program.graph, Stored()
+    parameters = provenance.parameters(graph)
     for value in filter(is_stored_float, graph.initializers.values()):
-        if (reason := _not_a_weight(engine, value)) is None:
+        reason = _not_a_weight(engine, value)
+        # Export may have merged a fresh bias or scale with a constant that is equal to it.
+        if not reason and provenance.is_no_parameter(value, parameters):
+            reason = "buffers and constants" if _roles(engine, value).isdisjoint({"bias", "scale"}) else None
+        if reason is None:
             stored.weights.append(value)
         else:
             stored.others[value] = reason
@@ -87,7 +92,7 @@ def _classify_constants(engine: Engine, stored: Stored) -> None:
     for value, found in roles.items():
         if everything or value in matrices:
             stored.weights.append(value)
-        elif len(_levels(stored_tensor(value))) > 1:
+        elif len(levels(stored_tensor(value))) > 1:
             if found.isdisjoint({"bias", "scale"}):
                 stored.others[value] = "in Constant nodes"
             else:
@@ -119,7 +124,7 @@ def _not_a_weight(engine: Engine, value: ir.Value) -> str | None:
     return "masks" if _is_mask(tensor) and _roles(engine, value).isdisjoint({"weight", "bias", "scale"}) else None
 
 
-def _levels(tensor: Any) -> set[float]:
+def levels(tensor: Any) -> set[float]:
     """The different numbers in a tensor, or at least three of them."""
     seen: set[float] = set()
     for piece in tensors.arrays(tensor):
@@ -137,7 +142,7 @@ def _levels(tensor: Any) -> set[float]:
 
 def _is_mask(tensor: Any) -> bool:
     """Zeros and ones, or a hugely negative number and zeros. A fresh bias or scale has only zeros, or only ones."""
-    seen = _levels(tensor)
+    seen = levels(tensor)
     return seen == {0.0, 1.0} or (len(seen) <= 2 and min(seen) <= _MASKED and max(seen) <= 0)
 
 

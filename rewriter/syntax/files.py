@@ -36,6 +36,8 @@ def _files_at(path: Path) -> list[Path]:
 
 
 def _read(path: Path) -> Source:
+    if path.suffix.lower() == ".onnx":
+        raise RewriterError(f"{path} is a model, not a rule file; to check a model's gradients, use `rewriter verify`")
     try:
         with path.open("rb") as stream:
             data = stream.read(LARGEST_FILE + 1)

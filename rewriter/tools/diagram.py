@@ -14,9 +14,9 @@ from rewriter.graph import ordering, schemas
 from rewriter.graph.facts import Fact
 from rewriter.graph.literals import shown
 from rewriter.graph.program import describe, subgraphs
+from rewriter.graph.provenance import scope_of
 from rewriter.pipeline import weights
 from rewriter.pipeline.job import Job
-from rewriter.tools.scopes import scope_of
 
 
 class Hop(NamedTuple):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,17 +16,15 @@ from rewriter.engine import selection
 from rewriter.graph import ordering, schemas
 from rewriter.graph.loading import ModelLike
 from rewriter.graph.program import describe
-from rewriter.pipeline import objective
+from rewriter.graph.provenance import scope_of
+from rewriter.pipeline import names, objective, sharing
 from rewriter.pipeline.job import Job
 from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
 from rewriter.tools import stops
 from rewriter.tools.diagram import type_text
-from rewriter.tools.scopes import scope_of
 from rewriter.tools.text import printable, table
 
-_PER_LAYER = {"bias", "scale", "statistic", "slope", "addend", "factor"}
-"""The roles of tensors that start out equal in every layer."""
 _MOST_WEIGHTS, _MOST_OTHERS = 40, 10
 
 
@@ -48,6 +46,12 @@ class Tensor:
     type: str
     remark: str = ""
     uses: tuple[Use, ...] = ()
+    formerly: tuple[str, ...] = ()
+    """The names that it had before export."""
+
+    def __str__(self) -> str:
+        before = f"formerly {listed(self.formerly, 2)}; " if self.formerly else ""
+        return self.remark or before + listed([*map(str, self.uses)], 2)
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class Inspection:
 
     def text(self, everything: bool = False) -> str:
         def section(title: str, tensors: list[Tensor], most: int | None = _MOST_OTHERS) -> list[str]:
-            rows = [(t.name, t.type, t.remark or listed([*map(str, t.uses)], 2)) for t in tensors]
+            rows = [(t.name, t.type, str(t)) for t in tensors]
             return ["", title, *table(rows, None if everything else most)] if rows else []
 
         lines = [f"{counted(self.nodes, 'node')}, {counted(len(self.weights), 'weight')}, {self.parameters:,} values"]
@@ -95,10 +99,12 @@ class Inspection:
 def inspect_model(model: ModelLike, options: Options) -> Inspection:
     """The data of big external weights is not read."""
     job = open_job(model, options)
-    program = job.program
+    program, former = job.program, collections.defaultdict(list)
+    for name, value in names.former_names(program):
+        former[value].append(name)
 
     def tensor(value: ir.Value, remark: str = "", uses: Any = ()) -> Tensor:
-        return Tensor(value.name or "", type_text(program.fact(value)), remark, tuple(uses))
+        return Tensor(value.name or "", type_text(program.fact(value)), remark, tuple(uses), tuple(former[value]))
 
     def uses(value: ir.Value) -> list[Use]:
         return [_use(node, role or "input") for node, role in _readers(job, value)]
@@ -118,7 +124,7 @@ def inspect_model(model: ModelLike, options: Options) -> Inspection:
         left_out=[tensor(value, why, uses(value)) for value, why in job.stored.others.items()],
         losses=[tensor(value, why) for value, why in losses.items()],
         stops=[tensor(c.tensor, uses=(_use(node, what) for what, node in c.uses)) for c in found],
-        warnings=list(_merged(job)),
+        warnings=[f"{value.name} is {what}" for value, what in sharing.merged(job.engine, weights)],
     )
 
 
@@ -150,26 +156,3 @@ def _losses(job: Job) -> dict[ir.Value, str]:
             if "total" in role.split():
                 inner[value] = f"an inner tensor, from {node.op_type} {describe(node)}"
     return found | dict(reversed(inner.items()))
-
-
-def _merged(job: Job) -> Iterator[str]:
-    """A layer that is called twice reads all its tensors twice, so it is told apart by its weight matrix."""
-    matrices = {node: value for value in job.stored.weights for node, role in _readers(job, value) if role == "weight"}
-
-    def layer(node: ir.Node) -> Any:
-        before = (value.producer() for value in node.inputs if value is not None)
-        is_own = "addend" not in {selection.role(job.engine, node, edge) for edge in range(len(node.inputs))}
-        return matrices.get(node) or (node if is_own else next(filter(None, map(matrices.get, before)), node))  # type: ignore[arg-type]
-
-    stored = [*job.stored.weights, *(value for value, why in job.stored.others.items() if "statistic" in why)]
-    for value in stored:
-        is_vector = sum(size != 1 for size in job.program.fact(value).shape or ()) < 2
-        readers = [
-            (node, role)
-            for node, role in _readers(job, value)
-            if role in _PER_LAYER and (is_vector or role not in ("addend", "factor"))
-        ]
-        if len({layer(node) for node, _ in readers}) > 1:
-            roles = " and ".join(dict.fromkeys(role or "" for _, role in readers))
-            nodes = list(dict.fromkeys(describe(node) for node, _ in readers))
-            yield f"{value.name} is the {roles} of {len(nodes)} layers: {listed(nodes, 3)}"

@@ -117,6 +117,8 @@ def converted(spec: Input, given: Any) -> np.ndarray:
     lenient = spec.is_label or isinstance(given, list | tuple | int)
     if kind != wanted and not (lenient and kind + wanted in ("bi", "bf", "if")):
         hint = f"; convert it with .astype({spec.dtype.name!r})" if kind in "bif" else ""
+        if spec.is_label and wanted == "i" and spec.shape is not None and array.ndim == len(spec.shape) + 1:
+            hint = "; if it is one-hot, give the classes: .argmax(-1)" if array.shape[-1] > 1 else hint
         raise RewriterError(f"the input {spec.name!r} must be {spec}, but it is {array.dtype}{list(array.shape)}{hint}")
     narrow = [Bounds(spec.dtype.name, (i := np.iinfo(spec.dtype)).min, i.max)] if wanted == kind == "i" else []
     for bounds in (*spec.bounds, *(narrow if array.dtype != spec.dtype else ())):

@@ -33,6 +33,7 @@ class Dataset:
     notes: list[str] = field(default_factory=list)
     layout: list[object] | None = None
     """That of the table which it came from, if any."""
+    classes: tables.Classes = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -73,7 +74,11 @@ def shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def read_for(
-    trainer: Trainer, path: PathLike, label: str | Sequence[str] | None = None, decimal: str | None = None
+    trainer: Trainer,
+    path: PathLike,
+    label: str | Sequence[str] | None = None,
+    decimal: str | None = None,
+    classes: tables.Classes | None = None,
 ) -> Dataset:
     """The data in a file, checked against the inputs of a trainer."""
     inputs, notes = trainer._graph.inputs, list[str]()
@@ -83,9 +88,10 @@ def read_for(
         found = _read_npz(path, inputs, labels, notes)
     else:
         names = labels or [columns.label_input(required, ()).name, *columns.USUAL_LABELS]
-        table = tables.read(path, names, decimal)
+        table = tables.read(path, names, decimal, classes)
         found = columns.arrays(table, required, labels, notes)
         read = Dataset(found, dict.fromkeys(found, 0), notes=notes, layout=columns.layout(table, names))
+        read.classes = {tables.folded(table.columns[column]): words for column, words in table.classes.items()}
         return _checked(path, read, required)
     given = [spec for spec in inputs if spec.name in found]
     return _checked(path, Dataset(found, _row_axes(found, given), notes=notes), given)
@@ -177,5 +183,6 @@ def _checked(path: PathLike, data: Dataset, inputs: Sequence[Input]) -> Dataset:
     try:
         batches.checked(inputs, data.batch(np.arange(data.fixed or min(data.rows, 2))))
     except RewriterError as error:
-        raise RewriterError(f"in a batch from {path}, {error}") from None
+        shapes = ", ".join(f"{name} is {list(array.shape)}" for name, array in data.arrays.items())
+        raise RewriterError(f"in a batch from {path}, {error}; in the whole file, {shapes}") from None
     return data

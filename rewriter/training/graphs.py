@@ -18,7 +18,7 @@ from rewriter.compiler.library import Library
 from rewriter.diagnostics import RewriterError, listed
 from rewriter.graph import facts, inference, schemas
 from rewriter.graph.facts import Fact
-from rewriter.pipeline import interface, objective, optimization, weights
+from rewriter.pipeline import interface, objective, opsets, optimization, weights
 from rewriter.pipeline.differentiation import differentiate
 from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.job import Job, new_engine
@@ -97,6 +97,8 @@ def _finished(job: Job, state: list[ir.Value], witness: ir.Value | None = None) 
     for value in state:
         job.halves.pop(value, None)  # the master weights stay float32
     model = finish(job)
+    unwanted = opsets.web_warnings(model)  # this graph runs only here
+    job.report.warnings = [message for message in job.report.warnings if message not in unwanted]
     start = optimization.take_stored(model, [value.name for value in state])
     data = [value for value in model.graph.inputs if value.name not in start]
     for value in [value for value in data if value.is_initializer() and value in job.stored.weights]:

@@ -42,7 +42,9 @@ class Position:
 def train(plan: Plan, say: Say) -> None:
     if plan.plot:
         curves.check_plot(plan.plot)
-    Run(plan, *open_trainer(plan, say), say).complete()
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the summary has them
+        trainer, course = open_trainer(plan, say)
+    Run(plan, trainer, course, say).complete()
 
 
 class Run:
@@ -80,7 +82,7 @@ class Run:
     def _read(self, course: Course) -> tuple[Dataset, Dataset | None]:
         found = data.read_for(self.trainer, self.plan.data, course.label, course.decimal)
         if isinstance(course.validation, str):
-            held_out = data.read_for(self.trainer, course.validation, course.label, course.decimal)
+            held_out = data.read_for(self.trainer, course.validation, course.label, course.decimal, found.classes)
             if found.layout and held_out.layout and found.layout != held_out.layout:
                 raise RewriterError(
                     f"{course.validation} must have the columns of {self.plan.data} in the same order, "
@@ -126,9 +128,8 @@ class Run:
             self.say("note", f"the model's batch size is fixed, so each epoch leaves out {counted(left, 'row')}")
         self.say("schedule", f"{counted(self.epochs, 'epoch')}, seed {self.seed}, rate: {trainer._schedule}")
         if trainer._reader is not None:
-            self.say(
-                "resumed", f"after {counted(len(position.history), 'epoch')} and {position.batches:,} more batches"
-            )
+            more = f"{position.batches:,} more batch{'es' * (position.batches != 1)}"
+            self.say("resumed", f"after {counted(len(position.history), 'epoch')} and {more}")
 
     def _epoch(self, interrupted: threading.Event) -> None:
         trainer, position, number = self.trainer, self.position, len(self.position.history) + 1

@@ -8,7 +8,7 @@ import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,6 +26,8 @@ _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "-", "?")
 
 Row = tuple[int, list[str]]
 """A line's number, and its cells."""
+Classes = Mapping[str, Sequence[str]]
+"""For a label column's folded name, or for any (""), its words in the order of their numbers."""
 
 
 @dataclass
@@ -53,7 +55,11 @@ def folded(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
-def read(path: PathLike, labels: Sequence[str], decimal: str | None = None) -> Table:
+def class_word(cell: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
+
+
+def read(path: PathLike, labels: Sequence[str], decimal: str | None = None, classes: Classes | None = None) -> Table:
     """The header is the row that has one of `labels`. Only such columns may hold words."""
     text = _text(path)
     delimiter, (header_line, header) = _find_header(path, text, labels)
@@ -83,13 +89,13 @@ def read(path: PathLike, labels: Sequence[str], decimal: str | None = None) -> T
         rows.append(_numbers(path, line, cells, header, decimal))
     if not rows:
         raise RewriterError(f"{path} has no data under its header in row {header_line}")
-    table = Table(path, header, np.array(rows), lines, {})
+    table, known = Table(path, header, np.array(rows), lines, {}), classes or {}
     for index, seen in words.items():
-        _read_labels(table, index, seen, decimal)
+        _read_labels(table, index, seen, decimal, known.get(folded(header[index])) or known.get(""))
     kept = [index for index in range(len(header)) if index not in remarks]
-    classes = {kept.index(column): names for column, names in table.classes.items()}
+    found = {kept.index(column): names for column, names in table.classes.items()}
     named = [header[index] for index in remarks if header[index]]
-    return Table(path, [header[index] for index in kept], table.values[:, kept], lines, classes, named)
+    return Table(path, [header[index] for index in kept], table.values[:, kept], lines, found, named)
 
 
 def _without_numbers(rows: Iterator[Row], columns: list[int]) -> list[int]:
@@ -199,16 +205,21 @@ def _fault(cell: str, decimal: str) -> str:
     return f"is {cell[:40]!r}, which is not a number; correct it, or delete its row or column"
 
 
-def _read_labels(table: Table, column: int, cells: list[str], decimal: str) -> None:
-    """Numbers stand for themselves. Words are numbered in alphabetical order."""
+def _read_labels(table: Table, column: int, cells: list[str], decimal: str, known: Sequence[str] | None) -> None:
+    """Numbers stand for themselves. Words are numbered as they are `known`, or else in alphabetical order."""
     numbers = {cell: numerals.number(cell, decimal) for cell in set(cells)}
     are_words = all(value is None for value in numbers.values())
     for row, cell in enumerate(cells):
         if numbers[cell] is None and (not are_words or cell.casefold() in _MISSING or numerals.readings(cell)):
             raise RewriterError(f"{table.place(row, column)} {_fault(cell, decimal)}")
     if are_words:
-        keys = {cell: " ".join(unicodedata.normalize("NFKC", cell).casefold().split()) for cell in numbers}
-        table.classes[column] = names = sorted(set(keys.values()))
+        keys = {cell: class_word(cell) for cell in numbers}
+        table.classes[column] = names = list(map(class_word, known)) if known else sorted(set(keys.values()))
         order = {name: float(index) for index, name in enumerate(names)}
+        for row, cell in enumerate(cells):
+            if keys[cell] not in order:
+                raise RewriterError(
+                    f"{table.place(row, column)} is {cell[:40]!r}, but the classes are {listed(names, 12)}"
+                )
         numbers = {cell: order[key] for cell, key in keys.items()}
     table.values[:, column] = [numbers[cell] for cell in cells]

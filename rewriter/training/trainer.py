@@ -78,6 +78,8 @@ class Trainer:
             graph.report, optimizer=update.report.optimizer, learning_rate=self._lr, gradients={}, updates={}
         )
         """What is trained and what is left out, as `apply` reports it."""
+        for message in self.report.warnings:
+            warnings.warn(message, stacklevel=2)
 
     # ---- Training
 

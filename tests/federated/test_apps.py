@@ -84,6 +84,36 @@ def test_a_fixed_batch_size_learns_what_a_symbolic_one_does(network):
     np.testing.assert_allclose(*tuned, rtol=1e-5)
 
 
+def give_tables(network, folder, *tables):
+    network.nodes = {}
+    for number, (header, *words) in enumerate(tables, 2):
+        (path := folder / f"{number}.csv").write_text("\n".join([header, *(f"1,2,3,4,{word}" for word in words)]))
+        network.nodes[number] = {"model": network.config["model"], "data": str(path)}
+
+
+def test_nodes_whose_columns_differ_are_not_averaged(network, tmp_path, caplog):
+    usual, swapped = ("a,b,c,d,label", 0), ("b,a,c,d,label", 1)
+    tuned = []
+    for tables in ([usual, usual], [swapped, usual, ("A,B,C,D,Label", 0)]):
+        give_tables(network, tmp_path, *tables)
+        network.run()
+        tuned.append(run(network.config["output"], x=normal(2, 4))["y"])
+    np.testing.assert_array_equal(*tuned)
+    assert "1 node (2) is laid out otherwise" in caplog.text
+    give_tables(network, tmp_path, usual, swapped)
+    with pytest.raises(RewriterError, match="no round had enough replies"):
+        network.run()
+
+
+def test_nodes_that_each_lack_a_word_share_the_classes(network, tmp_path):
+    network.config["classes"], header, tuned = "walk, sit, Run", "a,b,c,d,label", []
+    for first, second in [((0, 1), (2, 1)), (("walk", "sit"), ("run", "SIT"))]:
+        give_tables(network, tmp_path, (header, *first), (header, *second))
+        assert network.run() == []
+        tuned.append(run(network.config["output"], x=normal(2, 4))["y"])
+    np.testing.assert_array_equal(*tuned)
+
+
 def test_an_error_about_the_data_stays_on_the_node(network, tmp_path):
     np.savez(tmp_path / "bad.npz", x=normal(2, 4), labels=[0, 4711])
     network.nodes[2]["data"] = str(tmp_path / "bad.npz")
@@ -102,6 +132,8 @@ def test_a_round_without_a_quorum_writes_nothing(network, tmp_path):
     ("change", "message"),
     [
         ({"local-epoch": 2}, "did you mean 'local-epochs'"),
+        ({"local-epochs": 5, "local_epochs": 2}, "has both local_epochs and local-epochs"),
+        ({"classes": "sit,Sit"}, "each class once"),
         ({"rounds": 0}, "rounds takes an integer of 1 or more"),
         ({"output": ""}, "needs `model` and `output`"),
         ({"min-nodes": 3}, "more than nodes"),

@@ -79,9 +79,31 @@ def test_a_weight_inside_a_body_can_be_fed():
     np.testing.assert_array_equal([found["y"], found["w_grad"]], X[0, :2] * X[1:, :2])
 
 
-def test_weights_that_identity_nodes_share_train_as_one_with_a_note():
-    report = report_of("t = Identity(w) y = MatMul(p, t)")
-    assert report.wrt == ["w"] and "Identity nodes share w" in report.notes[0]
+def test_weights_that_identity_nodes_share_train_as_one_with_a_warning():
+    with pytest.warns(UserWarning, match="several layers share 1 weight: w"):
+        assert report_of("t = Identity(w) y = MatMul(p, t)").wrt == ["w"]
+
+
+@pytest.mark.parametrize(("body", "is_idle"), [("y = Relu(p)", True), ("y = Dropout(p)", False)])
+def test_train_mode_without_a_node_to_switch(body, is_idle):
+    source = model(f"g (float[3,3] x) => (float[3,3] y) {{ p = MatMul(x, w) {body} }}", w=X)
+    assert ("--mode train changes nothing" in str(rewriter.apply(source, mode="train").report)) == is_idle
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"loss": "cross_entropy"}, "did you mean --loss-fn"),
+        ({"learning_rate": 0.1}, "did you mean 'lr'"),
+        (
+            {"loss_fn": "cross_entropy", "class_weights": [1, 2]},
+            "^--class-weights has 2 numbers, but there are 3 classes$",
+        ),
+    ],
+)
+def test_slips_get_a_hint(keywords, message):
+    with pytest.raises(rewriter.RewriterError, match=message):
+        rewriter.Trainer(model("g (float[3,3] x) => (float[3,3] y) { y = MatMul(x, w) }", w=X), **keywords)
 
 
 @needs_shared

@@ -152,3 +152,13 @@ def test_arrays_whose_rows_do_not_correspond_are_one_batch(tmp_path, images):
 def test_a_wrong_npz_is_refused(tmp_path, arrays, message):
     with pytest.raises(RewriterError, match=message):
         npz(tmp_path, **arrays)
+
+
+def test_a_validation_file_takes_its_classes_from_the_training_file(tmp_path):
+    trained, row = trainer(classifier()), "1,2,3,4,{}\n".format
+    for name, words in {"train": "sit run walk", "few": "Walk sit", "other": "walk fly"}.items():
+        (tmp_path / name).write_text("a,b,c,d,label\n" + "".join(map(row, words.split())))
+    classes = read_for(trained, tmp_path / "train").classes
+    assert read_for(trained, tmp_path / "few", classes=classes).arrays["labels"].tolist() == [2, 1]
+    with pytest.raises(RewriterError, match="row 3, column 'label' is 'fly', but the classes are run, sit, walk"):
+        read_for(trained, tmp_path / "other", classes=classes)

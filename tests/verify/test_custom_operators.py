@@ -97,3 +97,13 @@ def test_a_whole_model_is_verified_with_its_library(tmp_path, monkeypatch):
 def test_a_file_that_is_no_library_is_refused(tmp_path):
     assert "is not a custom-op library" in check(tmp_path, RIGHT, "--custom-ops", tmp_path / "mine.rules")[1]
     assert "no such file" in check(tmp_path, RIGHT, "--custom-ops", tmp_path / "absent.so")[1]
+
+
+def test_slips_of_the_hand_get_a_hint(tmp_path):
+    onnx.save(
+        model("g (float[2] x) => (float[2] y) { y = com.acme.Cube(x) }", domains=["com.acme"]),
+        path := tmp_path / "m.onnx",
+    )
+    assert "is a model, not a rule file" in command("check", path).err
+    misspelt = rules_file(tmp_path, RIGHT.replace("Cube", "Cub"))
+    assert "your rule cube is for com.acme::Cub, which" in command("apply", path, "--rules", misspelt).err

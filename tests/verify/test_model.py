@@ -269,3 +269,13 @@ def test_a_size_that_follows_from_another(verify):
         body, head="(float[n,a] x, float[n,b] mix) => (float loss)", k=normal(1), pads=np.int64([0, 20, 0, 0])
     )
     assert found["status"] == "right" and "mix [2, 1]" in found["text"]
+
+
+def test_a_custom_operator_without_a_kernel_is_computed_by_its_decomposition(verify):
+    body = f"h = MatMul(x, w) [cube] y = com.acme.Cube(h) {TOTAL}"
+    rule = "op com.acme::Cube(x) -> (y: x); rule cube: Grad(com.acme::Cube(@x), g) => {} * g * x * x;".format
+    parts = "phase gradient; rule parts: com.acme::Cube(x) => x * x * x;"
+    assert verify(body, rules=rule(3) + parts)["status"] == "right"
+    assert blamed(verify(body, rules=rule(2) + parts)) == ("wrong gradient", ["cube"], "cube")
+    found = verify(body, rules=rule(3))
+    assert found["status"] == "unverified" and "--custom-ops" in found["text"] and "--data" not in found["text"]

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from rewriter.diagnostics import counted
 from rewriter.engine.state import Firing
 from rewriter.graph import ordering
-from rewriter.graph.program import subgraphs
+from rewriter.graph.program import describe, subgraphs
 from rewriter.pipeline.job import Job
 from rewriter.verify.execution import CannotRun
 from rewriter.verify.model import feeds
@@ -24,6 +24,7 @@ from rewriter.verify.model.findings import (
     Found,
     broken_forward,
     model_node,
+    place,
     wrong_gradient,
 )
 from rewriter.verify.model.kernels import Kernel, NodeFailure, Values, parts
@@ -87,6 +88,10 @@ class Forward:
             if own is not failure.node and own in self.rewrites and next(self._as_written(own), None) is not None:
                 rules = [firing.rule for firing in self.engine.origins[failure.node].lineage()]
                 raise wrong_gradient(self.engine, rules, own, "emits a node that fails", str(failure)) from None
+            if failure.node.domain and not self.values.kernel(failure.node).exists():
+                advice = "name its library with --custom-ops, or give it a decomposition in your rules"
+                lines = [f"onnxruntime cannot run {place(self.engine, failure.node)}; {advice}", str(failure)]
+                raise Found(Findings(UNVERIFIED, lines, [], describe(own))) from None
             raise broken_forward(self.engine, failure.node, _FAILS, str(failure)) from None
         self._compare_rewrites()
         for start in self.starts:

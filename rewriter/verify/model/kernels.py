@@ -47,6 +47,10 @@ class Kernel:
         self.is_random = protos.is_random(self._model.graph.node)
         self._runs: dict[tuple[bool, bool], Run | str] = {}
 
+    def exists(self) -> bool:
+        """Whether onnxruntime has a kernel for the node."""
+        return callable(_load(self._model.SerializeToString(), self._libraries, False, self.is_random))
+
     def native(self, arguments: Sequence[Any]) -> list[Any]:
         """In the model's own types: on onnxruntime, or on `onnx.reference` where that has no kernel."""
         try:

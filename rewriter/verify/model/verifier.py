@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import tempfile
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import onnx_ir as ir
 from rewriter import api
 from rewriter.compiler.rules import Rule
 from rewriter.diagnostics import RewriterError, counted, listed
-from rewriter.engine import worklist
+from rewriter.engine import selection, worklist
 from rewriter.engine.state import Step, Sweep
 from rewriter.graph import loading, ordering, saving, schemas
 from rewriter.graph.loading import ModelLike
@@ -30,7 +30,7 @@ from rewriter.verify.model import feeds
 from rewriter.verify.model.directions import Outcome, Place, Plan, Walk, is_singular
 from rewriter.verify.model.findings import UNVERIFIED, Findings, Found, broken_forward, model_node, wrong_gradient
 from rewriter.verify.model.forward import Forward, Originals
-from rewriter.verify.model.kernels import NodeFailure, Values, parts
+from rewriter.verify.model.kernels import Kernel, NodeFailure, Values, parts
 from rewriter.verify.model.slopes import flat, norm, precision, shaped
 
 # A doubtful place is tried along all these, each with a step of another length, and is at fault if most fail.
@@ -48,7 +48,7 @@ def verify(
         raise RewriterError("with --no-grad and no --rules, nothing is rewritten, so there is nothing to verify")
     libraries = [execution.kernel_library(library) for library in libraries]
     options = options.without_step()
-    verifier = _Verifier(model, options, *attempt(model, options, _rewrite), libraries)
+    verifier = _Verifier(model, options, *attempt(model, options, lambda job: _rewrite(job, libraries)), libraries)
     try:
         with np.errstate(all="ignore"):
             findings = verifier.run(data or {})
@@ -58,11 +58,12 @@ def verify(
     return findings
 
 
-def _rewrite(job: Job) -> tuple[Job, Originals]:
+def _rewrite(job: Job, libraries: Sequence[str]) -> tuple[Job, Originals]:
     """All of `apply` but `finish`. Random nodes get seeds, so that every run of them draws the same."""
     originals = {node: node.inputs for node in job.program.graph if node not in job.program.retired}
     api.run_stages(job)
-    _spell_out_markers(job)
+    _spell_out(job, "finish", lambda node: node.domain == schemas.MARKER_DOMAIN)
+    _spell_out(job, "gradient", lambda node: _lacks_kernel(job, node, libraries))
     for node in all_nodes(job.program.graph):
         signature = job.program.signature(node)
         if signature.schema is not None and signature.is_random and "seed" not in node.attributes:
@@ -72,20 +73,27 @@ def _rewrite(job: Job) -> tuple[Job, Originals]:
     return job, originals
 
 
-def _spell_out_markers(job: Job) -> None:
-    """Rules may leave markers for the last phase, and no runtime has those. As there, dead readers do not count."""
+def _lacks_kernel(job: Job, node: ir.Node, libraries: Sequence[str]) -> bool:
+    """Whether only a decomposition of the user's can compute a node."""
+    if not node.domain or all(rule.bundled for rule in selection.candidates(job.engine, "gradient", node)):
+        return False
+    return not Kernel(job.program, node, node.inputs, libraries).exists()
+
+
+def _spell_out(job: Job, phase: str, is_wanted: Callable[[ir.Node], bool]) -> None:
+    """Replace nodes that no runtime has by the rules of a phase. As in the last phase, dead readers do not count."""
     program, graph = job.program, job.program.graph
-    if not any(node.domain == schemas.MARKER_DOMAIN and node not in program.retired for node in all_nodes(graph)):
+    chosen = [node for node in worklist.inner_first(graph) if node not in program.retired and is_wanted(node)]
+    if not chosen:
         return
     terms = [term for sweep in job.engine.sweeps for step in sweep.steps for _, term in step.terms]
     kept = [*map(program.current, (*graph.outputs, *job.gradients.values(), *program.updates.values(), *terms))]
     program.pinned.update(kept)
     needed = set(ordering.ancestors(graph, kept))
-    markers = [node for node in worklist.inner_first(graph) if node.domain == schemas.MARKER_DOMAIN]
-    for reader in {reader for node in markers for value in node.outputs for reader, _ in value.uses()}:
+    for reader in {reader for node in chosen for value in node.outputs for reader, _ in value.uses()}:
         if reader.graph is graph and reader not in needed:
             program.retire(reader)
-    worklist.run(job.engine, "finish", markers)
+    worklist.run(job.engine, phase, chosen)
 
 
 class _Verifier:
@@ -307,7 +315,7 @@ class _Verifier:
 
     def _finished_with(self, rules: list[Rule]) -> ir.Model:
         """The result again, with only these rules of the last phase."""
-        job, _ = attempt(self.model, self.options, _rewrite)
+        job, _ = attempt(self.model, self.options, lambda job: _rewrite(job, self.values.libraries))
         library, names = job.engine.library, {rule.name for rule in rules}
         job.engine.library = meaning.view(
             library, lambda kind, key: [r for r in library.candidates(kind, key) if kind != "finish" or r.name in names]

@@ -1,0 +1,105 @@
+"""Models as PyTorch's two exporters write them: renamed, folded and merged weights."""
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from support import command
+from torch import nn
+
+import rewriter
+
+EXPORTERS = {"newer": {"verbose": False}, "older": {"dynamo": False}}
+each_exporter = pytest.mark.parametrize("exporter", EXPORTERS)
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.body = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)  # two equal copies
+        self.head = nn.Sequential(nn.Linear(8, 6), nn.Tanh(), nn.Linear(6, 3))
+        self.register_buffer("positions", torch.randn(5, 8))
+
+    def forward(self, x):
+        return self.head(self.body(x + self.positions)).mean(1)
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    @functools.cache
+    def export(exporter, distinct=True):
+        torch.manual_seed(0)
+        module, path = Encoder().eval(), tmp_path_factory.mktemp(exporter) / "model.onnx"
+        for parameter in module.parameters() if distinct else ():
+            parameter.data += 0.01 * torch.randn_like(parameter)
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(module, (torch.randn(2, 5, 8),), path, input_names=["x"], **EXPORTERS[exporter])
+        return module, path
+
+    return export
+
+
+def count(module, prefix=""):
+    return sum(tensor.numel() for name, tensor in module.named_parameters() if name.startswith(prefix))
+
+
+def test_only_what_was_a_parameter_is_trained_also_after_tuning(exported, tmp_path):
+    module, path = exported("newer")
+    trainer = rewriter.Trainer(path, loss_fn="cross_entropy")
+    assert trainer.report.parameters == count(module)
+    assert trainer.report.left_out["positions"] == "buffers and constants"
+    trainer.step({"x": np.ones((2, 5, 8), np.float32), "labels": [0, 1]})
+    trainer.save(tmp_path / "run.checkpoint")
+    rewriter.Trainer.load(tmp_path / "run.checkpoint").export(tmp_path / "tuned.onnx")
+    assert rewriter.apply(tmp_path / "tuned.onnx").report.wrt == trainer.report.wrt
+    assert rewriter.apply(path, wrt="positions").report.wrt == ["positions"]
+
+
+@each_exporter
+@pytest.mark.parametrize("prefix", ["body.layers.1.", "head.0.", "body.layers.0.linear2.weight"])
+def test_a_glob_finds_the_matrices_that_export_renamed(exported, exporter, prefix):
+    module, path = exported(exporter)
+    assert "head.0.weight" not in {tensor.name for tensor in onnx.load(path).graph.initializer}
+    assert rewriter.apply(path, wrt=f"{prefix}*").report.parameters == count(module, prefix)
+    rest = rewriter.apply(path, freeze=[f"{prefix}*", "positions"]).report
+    assert rest.parameters == count(module) - count(module, prefix)
+
+
+@each_exporter
+def test_lora_and_inspect_know_the_former_names(exported, exporter):
+    _, path = exported(exporter)
+    assert len(rewriter.apply(path, lora="*.linear1.weight").report.adapters) == 2
+    assert "formerly body.layers.1.linear1.weight;" in command("inspect", path).out
+
+
+@each_exporter
+def test_layers_that_export_merged_give_a_warning(exported, exporter, tmp_path):
+    assert rewriter.apply(exported(exporter)[1]).report.warnings == []
+    _, path = exported(exporter, distinct=False)
+    with pytest.warns(UserWarning, match="several layers share 9 weights.*optimize=False"):
+        rewriter.Trainer(path, loss_fn="cross_entropy")
+    assert "several layers share 9 weights" in command("apply", path, "-o", tmp_path / "grad.onnx").err
+    assert "is the weight of 2 layers" in command("inspect", path).err
+
+
+@each_exporter
+def test_train_mode_says_when_export_left_nothing_to_switch(exported, exporter):
+    assert "--mode train changes nothing" in str(rewriter.apply(exported(exporter)[1], mode="train").report)
+
+
+def test_a_module_that_is_called_twice_and_a_tied_embedding_give_no_warning(tmp_path):
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.norm, self.out = nn.Embedding(7, 4), nn.LayerNorm(4), nn.Linear(4, 7, bias=False)
+            self.out.weight = self.table.weight
+
+        def forward(self, x):
+            return self.out(self.norm(self.norm(self.table(x)).sin()))
+
+    torch.onnx.export(Twice().eval(), (torch.tensor([1, 2]),), tmp_path / "twice.onnx", verbose=False)
+    assert rewriter.apply(tmp_path / "twice.onnx").report.warnings == []
