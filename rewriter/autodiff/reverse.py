@@ -39,6 +39,8 @@ def backward(
     def gradient(value: ir.Value) -> ir.Value | None:
         if value not in terms:
             return None
+        if len(terms[value]) == 1:
+            return program.current(terms[value][0])
         with op.inside(label=f"{(value.name or '')[-120:]}/accumulate", share=True):
             terms[value] = [tangents.total(op, terms[value])]
         return terms[value][0]

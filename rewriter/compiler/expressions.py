@@ -180,6 +180,9 @@ def _binary(sign: str, left: Code, right: Code) -> Code:
 
 def _arguments(arguments: Sequence[tree.Argument], sub: Callable[..., Code]) -> Arguments:
     parts = [(argument.name, argument.spread, sub(argument.value)) for argument in arguments]
+    if all(name is None and not spread for name, spread, _ in parts):
+        codes = [code for _, _, code in parts]
+        return lambda op, env: ([code(op, env) for code in codes], {})
 
     def run(op: Context, env: Bindings) -> tuple[list[Any], dict[str, Any]]:
         given: list[Any] = []

@@ -18,6 +18,7 @@ from rewriter.graph.sizes import Dim, Size
 BOOL = ir.DataType.BOOL
 _LARGEST_INTEGER = 1 << 128
 _LONGEST_FORMULA = 50_000
+_SIZED = (list, str)
 _ARITHMETIC = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "%": "Mod", "**": "Pow"}
 _COMPARISONS = {"==": "Equal", "<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"}
 _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
@@ -128,7 +129,9 @@ def check_length(op: Context, length: int) -> None:
 
 def charge_for(op: Context, operands: Iterable[Any], converts: bool = True) -> None:
     """Handing lists to a builtin or an operator costs by their length, that of the lists inside them included."""
-    level, count = [item for item in operands if isinstance(item, list | str)], 0
+    level, count = [item for item in operands if isinstance(item, _SIZED)], 0
+    if not level:
+        return
     while level:
         if (count := count + sum(map(len, level))) > 2 * LONGEST_LIST:
             break

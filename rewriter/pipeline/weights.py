@@ -65,9 +65,8 @@ def classify(engine: Engine) -> Stored:
     parameters = provenance.parameters(graph)
     for value in filter(is_stored_float, graph.initializers.values()):
         reason = _not_a_weight(engine, value)
-        # Export may have merged a fresh bias or scale with a constant that is equal to it.
         if not reason and provenance.is_no_parameter(value, parameters):
-            reason = "buffers and constants" if _roles(engine, value).isdisjoint({"bias", "scale"}) else None
+            reason = "buffers and constants"
         if reason is None:
             stored.weights.append(value)
         else:

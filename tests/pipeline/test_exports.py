@@ -21,7 +21,7 @@ class Encoder(nn.Module):
         super().__init__()
         layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
         self.body = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)  # two equal copies
-        self.head = nn.Sequential(nn.Linear(8, 6), nn.Tanh(), nn.Linear(6, 3))
+        self.head = nn.Sequential(nn.Linear(8, 6), nn.LayerNorm(6, elementwise_affine=False), nn.Linear(6, 3))
         self.register_buffer("positions", torch.randn(5, 8))
 
     def forward(self, x):
