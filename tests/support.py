@@ -26,6 +26,15 @@ def model(text, opset=18, ir_version=10, domains=(), **weights):
     return parsed
 
 
+def minilm(file):
+    """The path of an ONNX file of a real encoder, which is downloaded once."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        return hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
+    except OSError as error:
+        pytest.skip(f"Xenova/all-MiniLM-L6-v2 cannot be downloaded: {error}")
+
+
 def normal(*shape, seed=0, dtype=np.float32):
     return np.asarray(np.random.default_rng([seed, *shape]).normal(size=shape), dtype)
 

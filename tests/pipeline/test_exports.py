@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import command
+from support import command, minilm
 from torch import nn
 
 import rewriter
@@ -103,3 +103,10 @@ def test_a_module_that_is_called_twice_and_a_tied_embedding_give_no_warning(tmp_
 
     torch.onnx.export(Twice().eval(), (torch.tensor([1, 2]),), tmp_path / "twice.onnx", verbose=False)
     assert rewriter.apply(tmp_path / "twice.onnx").report.warnings == []
+
+
+def test_a_layer_of_a_published_encoder_is_taken_whole():
+    report = rewriter.apply(minilm("model.onnx"), wrt="encoder.layer.5.*").report
+    width, inner = 384, 1536
+    attention, feed_forward, norms = 4 * (width + 1) * width, 2 * width * inner + inner + width, 4 * width
+    assert (len(report.wrt), report.parameters, report.warnings) == (16, attention + feed_forward + norms, [])

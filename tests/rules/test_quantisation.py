@@ -9,7 +9,7 @@ from layer_support import assert_higher_orders, assert_right, one_node, operator
 from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-from support import model, normal, run
+from support import minilm, model, normal, run
 
 import rewriter
 
@@ -105,9 +105,19 @@ class Batches(quantization.CalibrationDataReader):
         return next(self.left, None)
 
 
-def assert_resembles(quantised, original, feed, least=0.97):
+def unsigned(quantised):
+    """The same model, with each int8 weight and zero point raised by 128. Without VNNI, x86 saturates on int8."""
+    copy = onnx.ModelProto.FromString(quantised.SerializeToString())
+    for tensor in copy.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.INT8:
+            raised = onnx.numpy_helper.to_array(tensor).astype(np.int16) + 128
+            tensor.CopyFrom(onnx.numpy_helper.from_array(raised.astype(np.uint8), tensor.name))
+    return copy
+
+
+def assert_resembles(quantised, original, feed, least=0.97, exact=None):
     """Quantisation moves a few kinks, so the gradients are alike but not equal."""
-    values = run(quantised, feed)
+    values = run(exact or quantised, feed)
     seeds = {f"{name}_grad": normal(*y.shape) for name, y in values.items()}
     found, wanted = (run(rewriter.apply(m, wrt=list(feed)), feed, **seeds) for m in (quantised, original))
     for name, y in values.items():
@@ -139,7 +149,7 @@ def test_sixteen_bits_give_the_float_models_gradient(per_channel, tmp_path):
 def test_integer_operators_give_the_gradient_of_their_pairs(per_channel, tmp_path):
     chain, pairs = (statically_quantised(tmp_path, form, "QUInt8", per_channel) for form in ("QOperator", "QDQ"))
     assert {"QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearConcat", "QGemm"} <= operators(chain)
-    assert_resembles(chain, pairs, FEED, 0.999)
+    assert_resembles(chain, pairs, FEED, 0.999, exact=unsigned(chain))
     assert rewriter.apply(chain).report.wrt == ["x"]
 
 
@@ -251,12 +261,7 @@ def test_an_unknown_path_through_the_integers_is_refused():
 
 
 def test_quantised_minilm_has_the_gradients_of_the_float_model():
-    hub = pytest.importorskip("huggingface_hub")
-    paths = [
-        hub.try_to_load_from_cache("Xenova/all-MiniLM-L6-v2", f"onnx/model{end}.onnx") for end in ("_quantized", "")
-    ]
-    if not all(isinstance(path, str) for path in paths):
-        pytest.skip("Xenova/all-MiniLM-L6-v2 is not in the Hugging Face cache")
+    paths = [minilm("model_quantized.onnx"), minilm("model.onnx")]
     ids = np.int64([[101, 1996, 4937, 2938, 2006, 1996, 13523, 102], [101, 2073, 2003, 1996, 7205, 3345, 2276, 102]])
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     feed["last_hidden_state_grad"] = normal(2, 1, 384).repeat(8, axis=1)
