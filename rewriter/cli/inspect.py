@@ -24,7 +24,6 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from rewriter.pipeline.sharing import ADVICE
     from rewriter.tools.inspection import inspect_model
     from rewriter.tools.text import printable
 
@@ -32,5 +31,3 @@ def run(parsed: argparse.Namespace) -> None:
     print(json.dumps(found.to_dict(), indent=2) if parsed.json else found.text(parsed.all), flush=True)
     for warning in found.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
-    if found.warnings:
-        print(f"{ADVICE}.", file=sys.stderr)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
@@ -11,6 +12,7 @@ _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _NUMBERED = re.compile(r"onnx::\w+_\d+")  # how PyTorch's older exporter names a weight that it transposed or fused
+_ONCE_A_NODE = re.compile(r"/Constant(OfShape)?(_\d+)?_output_0$")  # its constants, once an optimiser has stored them
 
 
 def _quoted(text: str) -> list[str]:
@@ -38,27 +40,37 @@ def parameters(graph: ir.Graph) -> set[str]:
 def is_no_parameter(value: ir.Value, known: set[str]) -> bool:
     """Whether a stored tensor is recorded as a buffer, or as made of constants alone. `known` are the parameters."""
     if not known or value.name in known:
-        return False
+        return bool(_ONCE_A_NODE.search(value.name or ""))
     if _FOLDED_FROM in value.metadata_props:
         return known.isdisjoint(_quoted(value.metadata_props[_FOLDED_FROM]))
     return value.metadata_props.get(_KIND) in ("BUFFER", "CONSTANT_TENSOR")
 
 
 def former_names(value: ir.Value, known: set[str]) -> list[str]:
-    """The parameters that a stored tensor was made of, where export left it with no more than a number.
+    """The parameters that a stored tensor stands for, other than the one that it is named after.
 
     The older exporter does not say. There the name is that of the module that reads it, with `.weight`, or `.bias`
     for a vector.
     """
-    if value.name in known:
-        return []
+    name = value.name or ""
+    if name in known:  # of parameters that are tied or equal, only one keeps its name
+        others = (f"{module_of(node)}.{name.rpartition('.')[2]}" for node, _ in value.uses())
+        return [other for other in dict.fromkeys(others) if other in known and other != name]
     if _FOLDED_FROM in value.metadata_props:
-        return [name for name in _quoted(value.metadata_props[_FOLDED_FROM]) if name in known]
-    if value.const_value is None or not _NUMBERED.match(value.name or ""):
+        return [source for source in _quoted(value.metadata_props[_FOLDED_FROM]) if source in known]
+    if value.const_value is None or not _NUMBERED.match(name):
         return []
     last = "weight" if len(value.const_value.shape) > 1 else "bias"
-    paths = (_dotted(scope) for node, _ in value.uses() if (scope := scope_of(node)))
-    return list(dict.fromkeys(f"{path}.{last}" for path in paths))
+    return list(dict.fromkeys(f"{_dotted(scope)}.{last}" for scope in _reading_scopes(value, 1)))
+
+
+def _reading_scopes(value: ir.Value, depth: int) -> Iterator[list[str]]:
+    """A quantiser puts a node of its own, which has no scope, between a weight and its layer."""
+    for node, edge in value.uses():
+        if scope := scope_of(node):
+            yield scope
+        elif depth and edge == 0:
+            yield from _reading_scopes(node.outputs[0], depth - 1)
 
 
 def _dotted(scope: list[str]) -> str:

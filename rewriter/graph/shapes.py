@@ -198,7 +198,7 @@ _REDUCTIONS = "Sum Mean Max Min Prod L1 L2 LogSum LogSumExp SumSquare"
 SHAPES: dict[str, Callable[[Operands], Shapes]] = {
     **IMAGE_SHAPES,
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
-    **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), _same),
+    **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization", "Imputer", "Normalizer", "Scaler"), _same),
     **{f"Reduce{kind}": _reduce for kind in _REDUCTIONS.split()},
     "Attention": _attention,
     "Concat": _concat,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from rewriter.diagnostics import RewriterError, suggestion
+from rewriter.diagnostics import RewriterError, listed, suggestion
 from rewriter.engine import firing, worklist
 from rewriter.engine.state import Engine
 from rewriter.graph import loading, schemas
@@ -40,6 +40,9 @@ def add_adapters(job: Job) -> None:
             names = [*(w.name or "" for w in _stored_matrices(program)), *(n.name or "" for n in program.graph)]
             names += [name for name, _ in former_names(program)]
             hint = suggestion(pattern.strip("*"), set(names) - {pattern}, 3) or "`rewriter inspect` lists the weights"
+            if found and not frozen:
+                readers = dict.fromkeys(node.op_type for w in found for node, _ in w.uses())
+                hint = f"no rule adds an adapter to the weight of {listed(list(readers))}"
             raise RewriterError(f"--lora {pattern!r} matches no weight of a MatMul or Gemm{frozen}; {hint}")
     job.report.adapters = {w.name or "": [factor.name or "" for factor in pair] for w, pair in adapted.items()}
     job.frozen.update(known.difference(job.named))

@@ -1,8 +1,8 @@
-"""Finds weights that several layers share only because they were equal when the model was exported."""
+"""Finds where export changed which layers share a weight: it merges equal ones, and splits tied ones."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -10,7 +10,7 @@ import onnx_ir as ir
 from rewriter.diagnostics import counted, listed
 from rewriter.engine import selection
 from rewriter.engine.state import Engine
-from rewriter.graph import provenance
+from rewriter.graph import provenance, tensors
 from rewriter.graph.program import describe
 from rewriter.pipeline import weights
 
@@ -22,11 +22,33 @@ _PER_LAYER = {"bias", "scale", "statistic", "slope", "addend", "factor"}
 """The roles of tensors that start out equal in every layer."""
 
 
-def warnings(engine: Engine, trained: Iterable[ir.Value]) -> list[str]:
-    """One line for all, or none."""
-    if not (found := [value.name or "" for value, _ in merged(engine, trained)]):
-        return []
-    return [f"several layers share {counted(len(found), 'weight')}: {listed(found, 3)}. {ADVICE}"]
+def warnings(engine: Engine, trained: Sequence[ir.Value]) -> list[str]:
+    found = [value.name or "" for value, _ in merged(engine, trained)]
+    shared = f"several layers share {counted(len(found), 'weight')}: {listed(found, 3)}. {ADVICE}"
+    return [shared] * bool(found) + list(untied(engine, trained))
+
+
+def untied(engine: Engine, values: Sequence[ir.Value]) -> Iterator[str]:
+    """A warning for each embedding of which export stored a transposed copy for the output layer."""
+    matrices: dict[tuple[int, ...], list[ir.Value]] = {}
+    for value in values:
+        if value.const_value is not None and len(shape := tuple(value.const_value.shape.numpy())) == 2:
+            matrices.setdefault(shape, []).append(value)
+    for (rows, columns), group in matrices.items():
+        others = matrices.get((columns, rows), []) if rows != columns and min(rows, columns) > 1 else []
+        for table in (v for v in group if others and any(role == "table" for _, role in selection.roles(engine, v))):
+            for other in (other for other in others if _begins_as_transpose(table.const_value, other.const_value)):
+                yield (
+                    f"{other.name} is a transposed copy of {table.name}, and they train apart. If they were tied, "
+                    "export again with optimize=False (PyTorch's older exporter: do_constant_folding=False)"
+                )
+
+
+def _begins_as_transpose(table: Any, other: Any) -> bool:
+    """Only the first piece of each is read: the start of a column of one, and of a row of the other."""
+    column = next(tensors.arrays(table))[:: table.shape[1]]
+    row = next(tensors.arrays(other))[: len(column)]
+    return len(set(row.tolist())) > 1 and row.tolist() == column[: len(row)].tolist()
 
 
 def merged(engine: Engine, values: Iterable[ir.Value]) -> Iterator[tuple[ir.Value, str]]:

@@ -115,6 +115,7 @@ def inspect_model(model: ModelLike, options: Options) -> Inspection:
     sources = weights or [value for value in job.inputs if program.fact(value).is_float]
     starts = [program.current(job.loss)] if job.loss else [v for v in losses if v.is_graph_output()] or list(losses)
     found = stops.find_candidates(job.engine, sources, starts or objective.float_outputs(job))
+    merged = [f"{value.name} is {what}" for value, what in sharing.merged(job.engine, weights)]
     return Inspection(
         nodes=job.report.nodes_before,
         parameters=sum(math.prod(job.program.fact(value).shape or ()) for value in weights),
@@ -124,7 +125,7 @@ def inspect_model(model: ModelLike, options: Options) -> Inspection:
         left_out=[tensor(value, why, uses(value)) for value, why in job.stored.others.items()],
         losses=[tensor(value, why) for value, why in losses.items()],
         stops=[tensor(c.tensor, uses=(_use(node, what) for what, node in c.uses)) for c in found],
-        warnings=[f"{value.name} is {what}" for value, what in sharing.merged(job.engine, weights)],
+        warnings=[*merged, *[sharing.ADVICE] * bool(merged), *sharing.untied(job.engine, weights)],
     )
 
 

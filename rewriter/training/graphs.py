@@ -48,6 +48,11 @@ class Graph:
 def gradient_graph(model: ir.Model, options: Options) -> Graph:
     def stages(job: Job) -> Graph:
         forward_stages(job)
+        if not (job.stored.weights or job.named or job.program.added_weights):
+            raise RewriterError(
+                "the model stores no weights to train; export it with its weights, or name tensors with --wrt. "
+                "Operators that hold theirs in attributes, as scikit-learn's linear models and trees do, cannot learn"
+            )
         differentiate(job)
         _check_trainable(job)
         op, program = job.engine.op, job.program

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import command, minilm
+from support import command, minilm, model, normal
 from torch import nn
 
 import rewriter
@@ -110,3 +110,50 @@ def test_a_layer_of_a_published_encoder_is_taken_whole():
     width, inner = 384, 1536
     attention, feed_forward, norms = 4 * (width + 1) * width, 2 * width * inner + inner + width, 4 * width
     assert (len(report.wrt), report.parameters, report.warnings) == (16, attention + feed_forward + norms, [])
+
+
+class Tied(nn.Module):
+    def __init__(self, rows):
+        super().__init__()
+        self.table, self.out = nn.Embedding(rows, 32), nn.Linear(32, rows, bias=False)
+        self.out.weight = self.table.weight
+
+    def forward(self, x):
+        return self.out(self.table(x).sin())
+
+
+@each_exporter
+def test_a_tie_that_export_cut_gives_a_warning(exporter, tmp_path):
+    torch.onnx.export(Tied(65).eval(), (torch.tensor([[1, 2]]),), tmp_path / "m.onnx", **EXPORTERS[exporter])
+    report = rewriter.apply(tmp_path / "m.onnx").report
+    assert len(report.wrt) == 2 and "is a transposed copy of" in report.warnings[0]
+    assert "is a transposed copy of" in command("inspect", tmp_path / "m.onnx").err
+
+
+def test_a_tied_weight_answers_to_both_names(tmp_path):
+    torch.onnx.export(Tied(65).eval(), (torch.tensor([[1, 2]]),), tmp_path / "m.onnx", optimize=False, verbose=False)
+    first, second = (rewriter.apply(tmp_path / "m.onnx", wrt=name).report for name in ("table.*", "out.weight"))
+    assert first.wrt == second.wrt and (first.parameters, first.warnings) == (65 * 32, [])
+
+
+def test_a_table_of_positions_that_is_resized_bicubically(tmp_path):
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.randn(1, 7, 7, 4))
+
+        def forward(self, x):
+            resized = nn.functional.interpolate(self.table.permute(0, 3, 1, 2), size=(3, 3), mode="bicubic")
+            return x * resized.permute(0, 2, 3, 1)
+
+    module, x = Positions().eval(), torch.randn(2, 3, 3, 4)
+    torch.onnx.export(module, (x,), tmp_path / "m.onnx", input_names=["x"], optimize=False, verbose=False)
+    module(x).square().mean().backward()
+    found = rewriter.Trainer(tmp_path / "m.onnx", loss_fn="mse").gradients({"x": x.numpy(), "labels": 0 * x.numpy()})
+    np.testing.assert_allclose(found["table"], module.table.grad, atol=1e-6)
+
+
+def test_a_constant_that_an_optimiser_stored_is_no_weight():
+    source = model("g (float[2,1] x) => (float[2,1] y) { p = MatMul(x, w) y = Add(p, k) }", w=normal(1, 1), k=normal(1))
+    source.graph.initializer[1].name = source.graph.node[1].input[1] = "/block/Constant_9_output_0"
+    assert rewriter.apply(source).report.wrt == ["w"]
