@@ -68,13 +68,11 @@ def local_round(request: RecordDict, context: Context) -> RecordDict:
 def _learn(trainer: Trainer, dataset: data.Dataset, plan: Plan, seed: int) -> list[float]:
     """The loss of each batch that counted. A model of a fixed batch size takes a larger batch in several parts."""
     size, losses = dataset.fixed or plan.batch_size, []
-    parts = plan.keywords.get("accumulate", 1) * max(1, plan.batch_size // size)
+    trainer._accumulate *= max(1, plan.batch_size // size)
     for epoch in range(plan.local_epochs):
         for batch in dataset.batches(size, data.shuffled(dataset.rows, seed, epoch)):
-            skipped, outputs = trainer.skipped, trainer.backward(batch)
+            skipped, loss = trainer.skipped, trainer.step(batch)
             if trainer.skipped == skipped:
-                losses.append(float(outputs[trainer.report.loss or ""].sum()))
-                if len(losses) % parts == 0:
-                    trainer.update()
-    trainer.update()
+                losses.append(loss)
+    trainer.update()  # what `accumulate` has left over
     return losses

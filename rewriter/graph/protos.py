@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from rewriter.graph import schemas
 
@@ -45,6 +45,12 @@ def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx
             kept.append(node)
             wanted.update(reads(node))
     return kept[::-1]
+
+
+def constant_array(node: onnx.NodeProto) -> np.ndarray | None:
+    """The value of a Constant node that holds it as a tensor."""
+    is_tensor = node.op_type == "Constant" and node.attribute[0].name == "value"
+    return numpy_helper.to_array(node.attribute[0].t) if is_tensor else None
 
 
 def declaration(name: str, array: np.ndarray, shape: Any = None) -> onnx.ValueInfoProto:

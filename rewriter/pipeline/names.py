@@ -25,7 +25,7 @@ def matching(
     patterns: Iterable[str],
     flag: str,
     prefer: Sequence[Callable[[ir.Value], bool]] = (),
-    former: Former | None = None,
+    former: Former = (),
 ) -> list[ir.Value]:
     """Each pattern is an exact name if the graph has one, else a glob, which also matches the `former` names.
 
@@ -36,11 +36,11 @@ def matching(
         if pattern and pattern in program.names:
             found[program.names[pattern]] = None
             continue
-        known = [*((name, program.names[name]) for name in _live(program)), *(former or ())]
+        known = [*((name, program.names[name]) for name in _live(program)), *former]
         # Brackets are common in names, as in `blocks[0].weight`, so they stand for themselves where that matches.
         hits = _glob(known, pattern.replace("[", "[[]")) or _glob(known, pattern)
         if not hits:
-            raise _no_match(program, pattern, flag, [name for name, _ in former or ()])
+            raise _no_match(program, pattern, flag, [name for name, _ in former])
         found.update(dict.fromkeys(next(filter(None, (list(filter(test, hits)) for test in prefer)), hits)))
     return list(found)
 

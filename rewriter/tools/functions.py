@@ -98,9 +98,9 @@ def source(rule: Rule, library: Library, operator: str | None = None) -> str:
 def _script(model: onnx.ModelProto, name: str) -> str:
     graph = model.graph
     constants = [
-        (node.output[0], onnx.numpy_helper.to_array(node.attribute[0].t))
+        (node.output[0], array)
         for node in protos.all_nodes(graph.node)
-        if node.op_type == "Constant" and node.attribute[0].name == "value"
+        if (array := protos.constant_array(node)) is not None
     ]
     # onnxscript writes an infinity, an empty list or a constant result in line as text that it cannot read back.
     results = {value.name for value in graph.output}

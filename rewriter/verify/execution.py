@@ -173,10 +173,8 @@ class Wide:
         except CannotRun:
             try:
                 for node in self._nodes:
-                    if node.op_type == "Constant" and node.attribute[0].name == "value":
-                        self._stored[node.output[0]] = values[node.output[0]] = numpy_helper.to_array(
-                            node.attribute[0].t
-                        )
+                    if (array := protos.constant_array(node)) is not None:
+                        self._stored[node.output[0]] = values[node.output[0]] = array
                     else:
                         self._add_step([node], node.output, values, [_in_float64, _by_reference, _in_float32])
             except Endless:
