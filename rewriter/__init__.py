@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rewriter.diagnostics import RewriterError
+from rewriter.base.diagnostics import RewriterError
 
 if TYPE_CHECKING:
     from rewriter.api import Result, apply

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 import onnx
 import onnx_ir as ir
 
-from rewriter import files
-from rewriter.graph import saving, tensor_files
-from rewriter.graph.loading import ModelLike
+from rewriter.base import files
+from rewriter.io import saving, tensor_files
+from rewriter.io.loading import ModelLike
 from rewriter.pipeline import optimization
 from rewriter.pipeline.adapters import add_adapters
 from rewriter.pipeline.differentiation import differentiate

@@ -10,14 +10,14 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 from rewriter import RewriterError
-from rewriter.compiler.expressions import Definition
-from rewriter.compiler.library import Library, bundled_definition
-from rewriter.compiler.rules import compile_rule
-from rewriter.graph import protos
-from rewriter.syntax import tree
-from rewriter.verify import cases, meaning
-from rewriter.verify.execution import first_difference, is_float
-from rewriter.verify.rewriting import rewrite
+from rewriter.io import protos
+from rewriter.lang import tree
+from rewriter.lang.expressions import Definition
+from rewriter.lang.library import Library, bundled_definition
+from rewriter.lang.rules import compile_rule
+from rewriter.prove import cases, meaning
+from rewriter.prove.rewriting import rewrite
+from rewriter.runtime.execution import first_difference, is_float
 
 KINDS = ("flip a sign", "swap operands", "drop a factor")
 

@@ -7,10 +7,33 @@ import tomllib
 
 from support import ROOT
 
-LAYERS = [
-    "diagnostics", "charsets", "files", "progress", "syntax", "graph", "compiler", "engine", "autodiff", "pipeline",
-    "api", "verify", "tools", "training", "compat", "federated", "cli", "__init__", "__main__",
-]  # fmt: skip
+# What each package may import, besides itself and all that those may import.
+IMPORTS = {
+    "base": [],
+    "ir": ["base"],
+    "io": ["ir"],
+    "lang": ["ir"],
+    "engine": ["lang"],
+    "transforms": ["engine", "io"],
+    "model": ["engine", "io"],
+    "runtime": ["io"],
+    "data": ["ir"],
+    "pipeline": ["transforms", "model", "runtime"],
+    "api": ["pipeline"],
+    "prove": ["pipeline"],
+    "verify": ["pipeline", "data"],
+    "training": ["pipeline", "data"],
+    "tools": ["prove", "verify"],
+    "compat": ["api", "training"],
+    "federated": ["training"],
+    "cli": ["api", "tools", "training"],
+    "__init__": ["api", "tools", "training"],
+    "__main__": ["cli"],
+}
+
+
+def allowed(package):
+    return {package}.union(*map(allowed, IMPORTS[package]))
 
 
 def imported(path):
@@ -21,13 +44,13 @@ def imported(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_each_layer_imports_only_earlier_ones_and_no_private_module():
+def test_each_package_imports_only_what_it_may_and_no_private_module():
     for path in (ROOT / "rewriter").rglob("*.py"):
-        layer = LAYERS.index(path.relative_to(ROOT / "rewriter").parts[0].removesuffix(".py"))
+        reach = allowed(path.relative_to(ROOT / "rewriter").parts[0].removesuffix(".py"))
         for package, *parts in (name.split(".") for name in imported(path)):
             assert package != "torch", path
             if package == "rewriter":
-                assert parts and LAYERS.index(parts[0]) <= layer, f"{path} imports {'.'.join(parts)}"
+                assert parts and parts[0] in reach, f"{path} imports {'.'.join(parts)}"
             elif package != "__future__":
                 assert not any(part.startswith("_") for part in parts), f"{path} imports a private part of {package}"
 

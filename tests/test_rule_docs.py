@@ -6,9 +6,8 @@ import shlex
 import pytest
 from support import ROOT, command, rules_file
 
-from rewriter.compiler import builtins, bundle, samples
-from rewriter.compiler.expressions import QUESTIONS
-from rewriter.syntax import tree
+from rewriter.lang import builtins, bundle, samples, tree
+from rewriter.lang.expressions import QUESTIONS
 
 REFERENCE = (ROOT / "docs/language.md").read_text(encoding="utf-8")
 

@@ -10,10 +10,10 @@ import pytest
 from support import ROOT, command, model
 
 import rewriter
+from rewriter.base.diagnostics import Source
 from rewriter.cli import build_parser
-from rewriter.compiler import builtins, bundle, samples
-from rewriter.compiler.expressions import QUESTIONS
-from rewriter.diagnostics import Source
+from rewriter.lang import builtins, bundle, samples
+from rewriter.lang.expressions import QUESTIONS
 
 PROMISED = ROOT / "tests" / "fixtures" / "surface.txt"
 

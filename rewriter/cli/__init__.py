@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
-from rewriter.diagnostics import RewriterError, suggestion
+from rewriter.base.diagnostics import RewriterError, suggestion
 from rewriter.pipeline.options import USUAL_NAMES, flag
 
 COMMANDS = ("apply", "train", "export", "inspect", "explain", "verify", "check", "new", "show", "rules")

@@ -22,7 +22,8 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from rewriter import api, files
+    from rewriter import api
+    from rewriter.base import files
 
     options, output = options_of(parsed), parsed.output or beside(parsed.model, ".grad.onnx")
     for path in filter(None, [output, parsed.state]):

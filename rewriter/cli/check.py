@@ -20,8 +20,8 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from rewriter.verify.checking import check
-    from rewriter.verify.findings import FAILED, PROVED, RAN, UNPROVED
+    from rewriter.prove.checking import check
+    from rewriter.prove.findings import FAILED, PROVED, RAN, UNPROVED
 
     findings = check(parsed.paths, parsed.model, parsed.custom_ops)
     if parsed.json:

@@ -25,7 +25,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from rewriter import files
+    from rewriter.base import files
     from rewriter.tools import drawing, explanation
 
     wants_page = parsed.html is not None

@@ -6,8 +6,8 @@ import argparse
 import sys
 from typing import Any
 
+from rewriter.base.diagnostics import counted, listed
 from rewriter.cli.flags import beside
-from rewriter.diagnostics import counted, listed
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:

@@ -18,8 +18,8 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from rewriter.compiler.library import Library
-    from rewriter.syntax.files import read_sources
+    from rewriter.lang.files import read_sources
+    from rewriter.lang.library import Library
     from rewriter.tools.showing import show
 
     print(show(parsed.name, Library(read_sources(parsed.rules or ()))))

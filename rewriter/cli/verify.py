@@ -25,9 +25,9 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 def run(parsed: argparse.Namespace) -> int:
     from rewriter.tools.text import printable
-    from rewriter.verify.model.feeds import read_data
-    from rewriter.verify.model.findings import RIGHT
-    from rewriter.verify.model.verifier import verify
+    from rewriter.verify.feeds import read_data
+    from rewriter.verify.findings import RIGHT
+    from rewriter.verify.verifier import verify
 
     options = options_of(parsed)
     findings = verify(parsed.model, options, None if parsed.data is None else read_data(parsed.data), parsed.custom_ops)

@@ -11,9 +11,9 @@ from typing import Any
 
 import onnx
 
+from rewriter.base.diagnostics import listed
 from rewriter.compat import graphs, onnxblock, optimizer_model
 from rewriter.compat.errors import TrainingError, WrongType
-from rewriter.diagnostics import listed
 
 __all__ = ["LossType", "OptimType", "generate_artifacts"]
 

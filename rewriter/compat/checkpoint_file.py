@@ -16,10 +16,10 @@ import flatbuffers
 import numpy as np
 import onnx
 
+from rewriter.base.files import atomic_write
 from rewriter.compat import flat
 from rewriter.compat.errors import TrainingError, as_training_error
 from rewriter.compat.flat import BOOL, FLOAT32, INT32, INT64, Damage, Record
-from rewriter.files import atomic_write
 
 Tensors = dict[str, np.ndarray]
 

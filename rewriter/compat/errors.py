@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from rewriter.diagnostics import RewriterError
+from rewriter.base.diagnostics import RewriterError
 
 
 class TrainingError(RewriterError, RuntimeError):
-    pass
+    code = "compat"
 
 
 class WrongType(RewriterError, TypeError):
-    pass
+    code = "option"
 
 
 class WrongValue(TrainingError, ValueError):
@@ -36,4 +36,4 @@ def as_training_error() -> Iterator[None]:
     except RewriterError as error:
         if isinstance(error, TrainingError | WrongType):
             raise
-        raise TrainingError(str(error)) from None
+        raise TrainingError(str(error), code=error.code, rules=error.rules) from None

@@ -15,9 +15,9 @@ import onnx
 import onnx_ir as ir
 
 from rewriter import api
+from rewriter.base.diagnostics import Source, suggestion
 from rewriter.compat.errors import TrainingError, UnknownName, as_training_error
-from rewriter.diagnostics import Source, suggestion
-from rewriter.graph import protos, saving
+from rewriter.io import protos, saving
 from rewriter.pipeline.options import Options
 
 RULES = [

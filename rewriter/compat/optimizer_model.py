@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from rewriter.compat import graphs
 from rewriter.compat.errors import NothingToTrain, TrainingError, as_training_error
-from rewriter.graph import saving
-from rewriter.graph.facts import Fact
+from rewriter.io import saving
+from rewriter.ir.facts import Fact
 from rewriter.pipeline.options import Options
 from rewriter.training.graphs import update_graph
 

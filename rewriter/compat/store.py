@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from rewriter.base.diagnostics import listed
 from rewriter.compat import graphs, training_model
 from rewriter.compat.checkpoint_file import Checkpoint, Group, Tensors
 from rewriter.compat.errors import TrainingError, WrongValue, as_training_error
 from rewriter.compat.optimizer_model import Settings
-from rewriter.diagnostics import listed
 from rewriter.training.trainer import Trainer
 
 GROUP = "group0"

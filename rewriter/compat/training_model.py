@@ -15,10 +15,10 @@ import onnx_ir as ir
 
 from rewriter.compat import graphs
 from rewriter.compat.errors import TrainingError, as_training_error
+from rewriter.model.weights import STATISTIC
 from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
-from rewriter.pipeline.weights import STATISTIC
 
 _BUFFER, _FLAG, _RESET = "_grad.accumulation.buffer", "_grad.accumulation.out", "lazy_reset_grad"
 _LONGEST_SETTING = 8  # the scales of a Resize or the pads of a Pad, whose values a gradient may need

@@ -8,13 +8,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from rewriter.compiler.rules import Rule
-from rewriter.diagnostics import Fault, RewriterError, RuleError
+from rewriter.base.diagnostics import Fault, RewriterError, RuleError
 from rewriter.engine import selection
 from rewriter.engine.selection import Match
 from rewriter.engine.state import Engine, Firing
-from rewriter.graph import facts, ordering, schemas
-from rewriter.graph.program import describe, subgraphs
+from rewriter.ir import facts, ordering, schemas
+from rewriter.ir.program import describe, subgraphs
+from rewriter.lang.rules import Rule
 
 DEEPEST_DERIVATION = 500
 _LONGEST_LABEL = 120

@@ -7,13 +7,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from rewriter.compiler.expressions import compile_expression
-from rewriter.compiler.library import bundled_definition
-from rewriter.diagnostics import Fault, RuleError, Unknown
+from rewriter.base.diagnostics import Fault, RuleError, Unknown
 from rewriter.engine import functions, selection
 from rewriter.engine.state import Engine
-from rewriter.graph import bodies, ordering, schemas
-from rewriter.graph.facts import Fact
+from rewriter.ir import bodies, ordering, schemas
+from rewriter.ir.facts import Fact
+from rewriter.lang.expressions import compile_expression
+from rewriter.lang.library import bundled_definition
 
 
 def foreign_inference(engine: Engine) -> Callable[[ir.Node], Sequence[Fact] | None]:

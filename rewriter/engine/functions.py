@@ -8,11 +8,11 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from rewriter.diagnostics import Fault, RewriterError
+from rewriter.base.diagnostics import Fault, ModelError
 from rewriter.engine import firing
 from rewriter.engine.state import Engine
-from rewriter.graph import copying, inference, ordering
-from rewriter.graph.program import all_nodes, describe
+from rewriter.ir import copying, inference, ordering
+from rewriter.ir.program import all_nodes, describe
 
 
 def body_of(engine: Engine, node: ir.Node) -> ir.Function | None:
@@ -53,7 +53,7 @@ def call(engine: Engine, node: ir.Node, function: ir.Function, infer: bool = Tru
     defaults = [*map(ir.serde.deserialize_attribute, stated), *function.attributes.values()]
     arguments = {a.name: a for a in (*defaults, *node.attributes.values()) if a.value is not None}
     if len(node.inputs) > len(function.inputs) or (len(node.outputs) > len(function.outputs) and schema is None):
-        raise RewriterError(f"node {describe(node)!r} has more inputs or outputs than its function {function.name}")
+        raise ModelError(f"node {describe(node)!r} has more inputs or outputs than its function {function.name}")
     for domain, version in function.opset_imports.items():
         program.model.opset_imports.setdefault(domain, version)
     versions = {"": function.opset_imports.get("", program.opset)}
@@ -88,7 +88,7 @@ def inline(engine: Engine, nodes: Iterable[ir.Node], everything: bool) -> list[i
             try:
                 body = expand(engine, node, function, infer=everything)
             except Fault as fault:
-                raise RewriterError(f"the function of node {describe(node)!r} is not valid: {fault}") from None
+                raise ModelError(f"the function of node {describe(node)!r} is not valid: {fault}") from None
             emitted += body
             pending += reversed(body)
     return emitted

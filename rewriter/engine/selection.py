@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from rewriter.compiler import values
-from rewriter.compiler.context import Bindings, Code
-from rewriter.compiler.matching import ANY_OPERATOR, Found, Mismatch, match_node
-from rewriter.compiler.rules import GRADIENT, ROLE, Rule
-from rewriter.diagnostics import Fault, RuleError, Unknown
+from rewriter.base.diagnostics import Fault, RuleError, Unknown
 from rewriter.engine.state import Engine
-from rewriter.graph.program import describe
-from rewriter.graph.schemas import MARKER_DOMAIN
+from rewriter.ir.program import describe
+from rewriter.ir.schemas import MARKER_DOMAIN
+from rewriter.lang import values
+from rewriter.lang.context import Bindings, Code
+from rewriter.lang.matching import ANY_OPERATOR, Found, Mismatch, match_node
+from rewriter.lang.rules import GRADIENT, ROLE, Rule
 
 Gradients = Sequence[ir.Value | None]
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from rewriter.compiler.context import Context
-from rewriter.compiler.library import Library
-from rewriter.compiler.rules import Rule
-from rewriter.graph.program import Program
+from rewriter.ir.program import Program
+from rewriter.lang.context import Context
+from rewriter.lang.library import Library
+from rewriter.lang.rules import Rule
 
 CAPTURED = -1
 """In place of an input's index: the outer tensors that a node's bodies read."""

@@ -10,11 +10,11 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from rewriter.diagnostics import Fault, RewriterError
+from rewriter.base.diagnostics import Fault, ModelError
 from rewriter.engine import firing, worklist
 from rewriter.engine.state import Engine
-from rewriter.graph import schemas
-from rewriter.graph.program import describe
+from rewriter.ir import schemas
+from rewriter.ir.program import describe
 
 _HINTS = ("consumed_inputs", "output_sequence")  # attributes of the first opsets that never changed a result
 
@@ -39,7 +39,7 @@ def upgrade(engine: Engine, nodes: Iterable[ir.Node]) -> None:
             with engine.op.inside(node.graph, describe(node), share=False):
                 results = engine.op.call_op(node.op_type, node.inputs, settings, outputs=len(node.outputs))
         except Fault as fault:
-            raise RewriterError(
+            raise ModelError(
                 f"cannot bring node {describe(node)!r} from opset {node.version} to {program.opset}: {fault}"
             ) from None
         if node in program.native:

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from rewriter.diagnostics import Fault, Unknown
+from rewriter.base.diagnostics import Fault, Unknown
 from rewriter.engine import firing, selection
 from rewriter.engine.state import Engine
-from rewriter.graph import schemas
-from rewriter.graph.program import subgraphs
+from rewriter.ir import schemas
+from rewriter.ir.program import subgraphs
 
 
 def inner_first(graph: ir.Graph) -> Iterator[ir.Node]:

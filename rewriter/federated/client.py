@@ -10,10 +10,10 @@ import numpy as np
 from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from rewriter.diagnostics import RewriterError
+from rewriter.base.diagnostics import RewriterError, RunError
+from rewriter.data import datasets
 from rewriter.federated import plan as plans
 from rewriter.federated.plan import Plan
-from rewriter.training import data
 from rewriter.training.trainer import Trainer
 
 app = ClientApp()
@@ -48,13 +48,13 @@ def local_round(request: RecordDict, context: Context) -> RecordDict:
     try:
         trainer = Trainer(str(node["model"]), **keywords)
         if plans.fingerprint(str(node["model"]), plans.shared_tensors(trainer)) != config["fingerprint"]:
-            raise RewriterError(f"{node['model']} is not the server's model: its nodes or frozen weights differ")
+            raise RunError(f"{node['model']} is not the server's model: its nodes or frozen weights differ")
         plans.unpack(request.array_records["arrays"], trainer)
     except RewriterError as error:
         raise _Refusal(str(error)) from None
 
     label = str(node["label"]) if "label" in node else None
-    dataset = data.read_for(trainer, str(node["data"]), label, classes={"": plan.classes})
+    dataset = datasets.read_for(trainer._graph.inputs, str(node["data"]), label, classes={"": plan.classes})
     losses = _learn(trainer, dataset, plan, seed)
     if not losses or not all(np.isfinite(array).all() for array in plans.shared_tensors(trainer).values()):
         raise _Refusal("no batch gave a finite loss and finite weights; look for NaN in this node's data, or lower lr")
@@ -65,12 +65,12 @@ def local_round(request: RecordDict, context: Context) -> RecordDict:
     return reply
 
 
-def _learn(trainer: Trainer, dataset: data.Dataset, plan: Plan, seed: int) -> list[float]:
+def _learn(trainer: Trainer, dataset: datasets.Dataset, plan: Plan, seed: int) -> list[float]:
     """The loss of each batch that counted. A model of a fixed batch size takes a larger batch in several parts."""
     size, losses = dataset.fixed or plan.batch_size, []
     trainer._accumulate *= max(1, plan.batch_size // size)
     for epoch in range(plan.local_epochs):
-        for batch in dataset.batches(size, data.shuffled(dataset.rows, seed, epoch)):
+        for batch in dataset.batches(size, datasets.shuffled(dataset.rows, seed, epoch)):
             skipped, loss = trainer.skipped, trainer.step(batch)
             if trainer.skipped == skipped:
                 losses.append(loss)

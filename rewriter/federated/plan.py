@@ -12,12 +12,12 @@ import numpy as np
 import onnx_ir as ir
 from flwr.app import Array, ArrayRecord
 
-from rewriter.diagnostics import RewriterError, suggestion
-from rewriter.graph import loading, tensors
-from rewriter.graph.program import all_nodes
+from rewriter.base.diagnostics import OptionError, suggestion
+from rewriter.data.tables import class_word
+from rewriter.io import loading, tensors
+from rewriter.ir.program import all_nodes
 from rewriter.pipeline.options import Options
 from rewriter.training.schedule import whole_number
-from rewriter.training.tables import class_word
 from rewriter.training.trainer import Trainer
 
 WEIGHT = "num-examples"
@@ -55,16 +55,14 @@ class Plan:
         """From Flower's run configuration, which has neither lists nor None: "" is "not given"."""
         for key in config:
             if "_" in key and key.replace("_", "-") in config:
-                raise RewriterError(
-                    f"the run configuration has both {key} and {key.replace('_', '-')}; keep the second"
-                )
+                raise OptionError(f"the run configuration has both {key} and {key.replace('_', '-')}; keep the second")
         given = {key.replace("-", "_"): value for key, value in config.items() if value != ""}
         own = [field.name for field in dataclasses.fields(cls) if field.name != "keywords"]
         passed = [field.name for field in dataclasses.fields(Options)]
         known = {*own, *passed, "accumulate"} - {"state", "no_grad", "jvp"}
         for key in sorted(given.keys() - known):
             hint = suggestion(key, known).replace("_", "-")
-            raise RewriterError(
+            raise OptionError(
                 f"the run configuration has the unknown key {key.replace('_', '-')!r}; {hint}".rstrip("; ")
             )
         for key in given.keys() & _COUNTS:
@@ -73,11 +71,11 @@ class Plan:
             given[key] = [name.strip() for name in str(given[key]).split(",")]
         plan = cls(**{key: given.pop(key) for key in own if key in given}, keywords=given)
         if not (plan.model and plan.output):
-            raise RewriterError("the run configuration needs `model` and `output`, two paths on the server")
+            raise OptionError("the run configuration needs `model` and `output`, two paths on the server")
         if len(set(map(class_word, plan.classes)) - {""}) < len(plan.classes):
-            raise RewriterError(f"classes must name each class once, but is {','.join(plan.classes)!r}")
+            raise OptionError(f"classes must name each class once, but is {','.join(plan.classes)!r}")
         if plan.min_nodes > plan.nodes:
-            raise RewriterError(f"min-nodes ({plan.min_nodes}) is more than nodes ({plan.nodes})")
+            raise OptionError(f"min-nodes ({plan.min_nodes}) is more than nodes ({plan.nodes})")
         return plan
 
 

@@ -11,8 +11,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
-from rewriter import files
-from rewriter.diagnostics import RewriterError, counted, listed
+from rewriter.base import files
+from rewriter.base.diagnostics import RunError, counted, listed
 from rewriter.federated import plan as plans
 from rewriter.federated.plan import Plan
 from rewriter.training.trainer import Trainer
@@ -69,7 +69,7 @@ def main(grid: Grid, context: Context) -> None:
     _wait_for_nodes(grid, plan)
     result = _Exporting(plan, trainer).start(grid, plans.packed(trainer), plan.rounds, plan.timeout, config)
     if not result.train_metrics_clientapp:
-        raise RewriterError(f"no round had enough replies, so {plan.output} was not written; see the errors above")
+        raise RunError(f"no round had enough replies, so {plan.output} was not written; see the errors above")
 
 
 def _wait_for_nodes(grid: Grid, plan: Plan) -> None:
@@ -80,6 +80,4 @@ def _wait_for_nodes(grid: Grid, plan: Plan) -> None:
             _log.info("%s", f"waiting for nodes: {(seen := count)} of {plan.nodes} have connected")
         time.sleep(0.5)
     if count < plan.min_nodes:
-        raise RewriterError(
-            f"{counted(count, 'node')} connected in {plan.timeout} s, and min-nodes is {plan.min_nodes}"
-        )
+        raise RunError(f"{counted(count, 'node')} connected in {plan.timeout} s, and min-nodes is {plan.min_nodes}")

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from rewriter.diagnostics import RewriterError, listed, suggestion
+from rewriter.base.diagnostics import OptionError, listed, suggestion
 from rewriter.engine import firing, worklist
 from rewriter.engine.state import Engine
-from rewriter.graph import loading, schemas
-from rewriter.graph.program import Program, all_nodes
-from rewriter.pipeline import weights
+from rewriter.ir import ordering, schemas
+from rewriter.ir.inference import stored_tensor
+from rewriter.ir.program import Program, all_nodes
+from rewriter.model import weights
+from rewriter.model.names import former_names
 from rewriter.pipeline.job import Job
-from rewriter.pipeline.names import former_names
 
 FACTORS = ("_lora_left", "_lora_right")
 """An adapted float weight `W` stands for `W + W_lora_left @ W_lora_right`."""
@@ -43,7 +44,7 @@ def add_adapters(job: Job) -> None:
             if found and not frozen:
                 readers = dict.fromkeys(node.op_type for w in found for node, _ in w.uses())
                 hint = f"no rule adds an adapter to the weight of {listed(list(readers))}"
-            raise RewriterError(f"--lora {pattern!r} matches no weight of a MatMul or Gemm{frozen}; {hint}")
+            raise OptionError(f"--lora {pattern!r} matches no weight of a MatMul or Gemm{frozen}; {hint}")
     job.report.adapters = {w.name or "": [factor.name or "" for factor in pair] for w, pair in adapted.items()}
     job.frozen.update(known.difference(job.named))
     job.named += program.added_weights if job.named else []
@@ -67,12 +68,12 @@ def adapt(engine: Engine, chosen: list[ir.Value]) -> dict[ir.Value, list[ir.Valu
     for w, mark in marks.items():
         if mark not in program.retired:
             firing.replace(engine, mark, [w], [])
-    loading.sort(graph)
+    ordering.sort(graph)
     return adapted
 
 
 def _is_matrix(value: ir.Value) -> bool:
-    return (tensor := weights.stored_tensor(value)) is not None and len(tensor.shape) > 1
+    return (tensor := stored_tensor(value)) is not None and len(tensor.shape) > 1
 
 
 def _stored_matrices(program: Program) -> list[ir.Value]:
@@ -99,5 +100,5 @@ def _behind(value: ir.Value | None, depth: int) -> Iterator[ir.Value]:
     if _is_matrix(value):
         yield value
     elif depth and (node := value.producer()) is not None and node.inputs:
-        is_fixed = all(other is None or weights.stored_tensor(other) is not None for other in node.inputs[1:])
+        is_fixed = all(other is None or stored_tensor(other) is not None for other in node.inputs[1:])
         yield from _behind(node.inputs[0] if is_fixed else None, depth - 1)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from rewriter.autodiff import blockers, gradient_operator, tangents
-from rewriter.autodiff.forward_mode import Linearisation
-from rewriter.autodiff.recompute import recompute
-from rewriter.autodiff.reverse import backward
-from rewriter.diagnostics import RewriterError, counted, listed
-from rewriter.graph import ordering
+from rewriter.base.diagnostics import OptionError, counted, listed
+from rewriter.ir import ordering
 from rewriter.pipeline import interface, objective
 from rewriter.pipeline.job import Job
+from rewriter.transforms import blockers, gradient_operator, tangents
+from rewriter.transforms.forward_mode import Linearisation
+from rewriter.transforms.recompute import recompute
+from rewriter.transforms.reverse import backward
 
 
 def differentiate(job: Job) -> None:
@@ -77,7 +77,7 @@ def _forward_mode(job: Job) -> None:
 
 def _starts(job: Job) -> list[ir.Value]:
     if not (outputs := objective.float_outputs(job)):
-        raise RewriterError("the model has no float output, so it has no gradient; name an inner tensor with --loss")
+        raise OptionError("the model has no float output, so it has no gradient; name an inner tensor with --loss")
     return outputs
 
 
@@ -103,7 +103,7 @@ def _chosen(job: Job, wrt: list[ir.Value], found: dict[ir.Value, ir.Value]) -> l
     if not chosen:
         is_cut = job.frozen or program.stopped
         cause = "--freeze and --stop leave no tensor with" if is_cut else "no weight or float input has"
-        raise RewriterError(f"nothing to differentiate: {cause} a path to the loss; name a tensor with --wrt")
+        raise OptionError(f"nothing to differentiate: {cause} a path to the loss; name a tensor with --wrt")
     if unreached := [program.current(x).name or "" for x in chosen if x not in found]:
         report.warnings.append(f"no gradient reaches {listed(unreached)}: there is no path to the loss, so it is zero")
     report.wrt = [program.current(x).name or "" for x in chosen]

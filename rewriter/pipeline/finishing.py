@@ -6,14 +6,14 @@ import collections
 
 import onnx_ir as ir
 
-from rewriter.autodiff import blockers
-from rewriter.diagnostics import RewriterError, listed
+from rewriter.base.diagnostics import ModelError, listed
 from rewriter.engine import functions, worklist
 from rewriter.engine.upgrade import upgrade
-from rewriter.graph import ordering, schemas
-from rewriter.graph.program import Program, all_nodes, subgraphs
-from rewriter.pipeline import interface, opsets, precision
+from rewriter.ir import ordering, schemas
+from rewriter.ir.program import Program, all_nodes, subgraphs
+from rewriter.pipeline import interface, opsets
 from rewriter.pipeline.job import Job
+from rewriter.transforms import blockers, precision
 
 _OLDEST_IR_VERSION = 8  # the one that came with opset 18
 
@@ -59,7 +59,7 @@ def _check_ranks(job: Job) -> None:
             f"the rank of {listed(unknown)} is not known, and onnx.checker asks for it; declare the model's shapes"
         )
         if job.may_retry:
-            raise RewriterError(problem)
+            raise ModelError(problem)
         job.report.warnings.append(problem)
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from rewriter.graph import facts, sizes
-from rewriter.graph.facts import Fact
-from rewriter.graph.program import Program
-from rewriter.graph.sizes import Size
-from rewriter.pipeline import precision
+from rewriter.ir import facts, sizes
+from rewriter.ir.facts import Fact
+from rewriter.ir.program import Program
+from rewriter.ir.sizes import Size
 from rewriter.pipeline.job import Job
+from rewriter.transforms import precision
 
 
 def _input_name(program: Program, size: Size) -> str | None:

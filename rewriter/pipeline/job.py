@@ -8,16 +8,17 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from rewriter.autodiff import gradient_operator, reverse
-from rewriter.compiler.context import Context
-from rewriter.compiler.library import Library
 from rewriter.engine.foreign import foreign_inference
 from rewriter.engine.state import Engine
-from rewriter.graph import loading, schemas
-from rewriter.graph.program import Program, all_nodes
-from rewriter.pipeline import precision, weights
+from rewriter.io import loading
+from rewriter.ir import schemas
+from rewriter.ir.program import Program, all_nodes
+from rewriter.lang.context import Context
+from rewriter.lang.library import Library
+from rewriter.model import weights
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
+from rewriter.transforms import gradient_operator, precision, reverse
 
 _FIRINGS_PER_NODE, _SPARE_FIRINGS = 50, 50_000
 

@@ -7,15 +7,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from rewriter.compiler import bundle
-from rewriter.compiler.matching import Mismatch
-from rewriter.compiler.rules import Rule
-from rewriter.diagnostics import RewriterError, RuleError, suggestion
+from rewriter.base.diagnostics import OptionError, RuleError, suggestion
 from rewriter.engine import selection, worklist
 from rewriter.engine.state import Engine
-from rewriter.graph import schemas
+from rewriter.ir import schemas
+from rewriter.lang import bundle, tree
+from rewriter.lang.matching import Mismatch
+from rewriter.lang.rules import Rule
 from rewriter.pipeline import options
-from rewriter.syntax import tree
 
 
 def kinds(rule: Rule) -> list[str]:
@@ -36,13 +35,13 @@ def expand(
     rules = engine.library.candidates("prepare", (schemas.MARKER_DOMAIN, marker))
     if kind not in (known := known_kinds(engine, marker)):
         hint = suggestion(kind, known)
-        raise RewriterError(
+        raise OptionError(
             f"{flag} {kind!r} is not known; {f'{hint} The' if hint else 'the'} choices are {', '.join(known)}"
         )
     patterns = [rule.pattern for rule in rules if kind in kinds(rule)]
     for name in settings:
         if not any(p.others is not None or any(named.name == name for named in p.named) for p in patterns):
-            raise RewriterError(f"{flag} {kind} has no setting {options.flag(name)}; leave it out")
+            raise OptionError(f"{flag} {kind} has no setting {options.flag(name)}; leave it out")
     with engine.op.inside(label=marker.lower()):
         result = engine.op.call_op(marker, inputs, {"kind": kind, **settings}, domain=schemas.MARKER_DOMAIN)
     node = result.producer()
@@ -52,9 +51,9 @@ def expand(
     except RuleError as error:
         if error.span.source not in bundle.index().sources:
             raise
-        raise RewriterError(error.message) from None  # the fault is in the flags, not at that place in our rule
+        raise OptionError(error.message) from None  # the fault is in the flags, not at that place in our rule
     if node not in program.retired:
         failures = [selection.attempt(engine, rule, node) for rule in rules if kind in kinds(rule)]
         reasons = dict.fromkeys(failure.reason for failure in failures if isinstance(failure, Mismatch))
-        raise RewriterError(f"no rule for {flag} {kind} fits: {'; '.join(reasons)}")
+        raise OptionError(f"no rule for {flag} {kind} fits: {'; '.join(reasons)}")
     return program.current(result)

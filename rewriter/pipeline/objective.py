@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from rewriter.diagnostics import RewriterError, listed
-from rewriter.graph import facts, sizes
+from rewriter.base.diagnostics import OptionError, RewriterError, listed
+from rewriter.ir import facts, sizes
 from rewriter.pipeline import markers
 from rewriter.pipeline.job import Job
 from rewriter.pipeline.options import LOSS_SETTINGS
@@ -33,11 +33,11 @@ def find_loss(job: Job) -> ir.Value | None:
         candidates = [value for value in float_outputs(job) if has_one_element(job, value)]
         if len(candidates) > 1:
             shown = listed([value.name or "" for value in candidates], 20)
-            raise RewriterError(f"several outputs could be the loss: {shown}; choose one with --loss NAME")
+            raise OptionError(f"several outputs could be the loss: {shown}; choose one with --loss NAME")
         return candidates[0] if candidates else None
     fact = program.fact(loss)
     if not fact.is_float or fact.containers:
-        raise RewriterError(f"the loss {loss.name!r} is {fact}, which has no gradient; name a float tensor with --loss")
+        raise OptionError(f"the loss {loss.name!r} is {fact}, which has no gradient; name a float tensor with --loss")
     if not has_one_element(job, loss):
         several = "has" if fact.shape and isinstance(sizes.product(fact.shape), int) else "may have"
         job.report.notes.append(
@@ -51,18 +51,16 @@ def _added_loss(job: Job, kind: str) -> ir.Value:
     predictions = [program.names[name] for name in job.options.prediction] or float_outputs(job)
     for value in predictions:
         if not program.fact(value).is_float:
-            raise RewriterError(f"--prediction {value.name!r} is {program.fact(value)}; a loss needs a float tensor")
+            raise OptionError(f"--prediction {value.name!r} is {program.fact(value)}; a loss needs a float tensor")
     if not predictions:
-        raise RewriterError("the model has no float output; name the tensor for --loss-fn with --prediction NAME")
+        raise OptionError("the model has no float output; name the tensor for --loss-fn with --prediction NAME")
     try:
         loss = markers.expand(job.engine, "Loss", kind, predictions, job.options.given(LOSS_SETTINGS), "--loss-fn")
     except RewriterError as error:
         if len(predictions) == 1 or "does not mention input" not in str(error):
             raise
         shown = listed([value.name or "" for value in predictions], 20)
-        raise RewriterError(
-            f"--loss-fn {kind} takes fewer tensors than {shown}; choose with --prediction NAME"
-        ) from None
+        raise OptionError(f"--loss-fn {kind} takes fewer tensors than {shown}; choose with --prediction NAME") from None
     program.claim(loss, "loss")
     job.report.ignored_outputs = [v.name or "" for v in map(program.current, job.outputs) if v not in predictions]
     return loss

@@ -8,18 +8,20 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from rewriter.autodiff import gradient_operator
-from rewriter.compiler.library import Library
-from rewriter.diagnostics import RewriterError, listed
+from rewriter.base.diagnostics import ModelError, RewriterError, listed
 from rewriter.engine import functions, worklist
 from rewriter.engine.state import Engine
 from rewriter.engine.upgrade import upgrade
-from rewriter.graph import facts, inference, loading, schemas
-from rewriter.graph.program import Program, all_nodes, describe, subgraphs
-from rewriter.pipeline import opsets, precision, statistics, targets, training_info
+from rewriter.io import loading
+from rewriter.ir import facts, inference, ordering, schemas
+from rewriter.ir.program import Program, all_nodes, describe, subgraphs
+from rewriter.lang.files import read_sources
+from rewriter.lang.library import Library
+from rewriter.model import statistics
+from rewriter.pipeline import choices, opsets, training_info
 from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.options import Options
-from rewriter.syntax.files import read_sources
+from rewriter.transforms import gradient_operator, precision
 
 Outcome = TypeVar("Outcome")
 
@@ -73,27 +75,27 @@ def _open(
         job.report.notes.append(f"raised the opset from {opset} to {program.opset}")
     _lift_initializers(graph)
     if functions.inline(engine, worklist.inner_first(graph), everything=False):
-        loading.sort(graph)
+        ordering.sort(graph)
     job.requests = _find_requests(program)
     if learns and not job.requests and (made := statistics.separate(engine)):
         job.report.notes.append(
             f"the exporter merged running statistics with equal tensors; split off {listed(made, 2)}"
         )
-    patterns = targets.find(job)
+    patterns = choices.find(job)
     if fix_defaults:
         _fix_defaults(job)
     _infer(program)
-    targets.check(job, patterns)
+    choices.check(job, patterns)
     _lower_opset(job)
     if learns and (halves := precision.widen(engine.op)) is not None:
         job.halves = halves
         job.report.notes.append("the model's 16-bit floats are computed in float32")
-        loading.sort(graph)
+        ordering.sort(graph)
         inference.infer_graph(program, graph)
     start = len(program.emitted)
     upgrade(engine, list(worklist.inner_first(graph)))
     if len(program.emitted) > start:
-        loading.sort(graph)
+        ordering.sort(graph)
     return job
 
 
@@ -107,7 +109,7 @@ def prepare(job: Job) -> None:
         )
     if any(rule.kind == "prepare" for rule in engine.library.rules.values()):
         worklist.run(engine, "prepare", worklist.inner_first(graph), bundled=False)
-        loading.sort(graph)
+        ordering.sort(graph)
     worklist.run(engine, "prepare", worklist.inner_first(graph))
 
 
@@ -129,7 +131,7 @@ def _find_requests(program: Program) -> dict[ir.Node, gradient_operator.Request]
     for node, request in requests.items():
         for value in (*request.xs, *request.zs, request.y):
             if value.graph is not program.graph and value.graph is not node.graph:
-                raise RewriterError(
+                raise ModelError(
                     f"the Gradient node {describe(node)!r} names {value.name!r}, which another subgraph defines; "
                     "give the tensors of each subgraph names of their own"
                 )

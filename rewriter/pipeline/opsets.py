@@ -6,8 +6,8 @@ import onnx
 import onnx.version_converter
 import onnx_ir as ir
 
-from rewriter.graph import inference, schemas
-from rewriter.graph.program import Program, all_nodes
+from rewriter.ir import inference, schemas
+from rewriter.ir.program import Program, all_nodes
 
 NEWEST_LOADABLE = 28
 """The newest opset of the oldest onnxruntime that is supported. onnx itself writes a newer one by default."""

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from rewriter.autodiff import tangents
-from rewriter.diagnostics import RewriterError
+from rewriter.base.diagnostics import OptionError
 from rewriter.engine import worklist
-from rewriter.graph import loading, schemas
-from rewriter.graph.facts import Fact
+from rewriter.ir import ordering, schemas
+from rewriter.ir.facts import Fact
 from rewriter.pipeline import interface, markers, training_info
 from rewriter.pipeline.job import Job
 from rewriter.pipeline.options import OPTIMIZER_SETTINGS
+from rewriter.transforms import tangents
 
 
 def lower_own_step(job: Job) -> None:
@@ -28,7 +28,7 @@ def lower_own_step(job: Job) -> None:
     worklist.run(job.engine, "upgrade", nodes)
     if not program.retired.isdisjoint(nodes):
         report.kind = "training_step"
-        loading.sort(program.graph)
+        ordering.sort(program.graph)
 
 
 def optimize(job: Job) -> None:
@@ -60,12 +60,12 @@ def optimize(job: Job) -> None:
 
 def _check_weights(job: Job) -> None:
     if not job.gradients:
-        raise RewriterError("--optimizer needs a loss to lower; give one with --loss or --loss-fn")
+        raise OptionError("--optimizer needs a loss to lower; give one with --loss or --loss-fn")
     for w in job.gradients:
         if not w.is_graph_input():
-            raise RewriterError(f"--optimizer cannot update {w.name!r}, which a node computes; leave it out of --wrt")
+            raise OptionError(f"--optimizer cannot update {w.name!r}, which a node computes; leave it out of --wrt")
         if not job.named and not w.is_initializer():
-            raise RewriterError("the model has no weights for --optimizer to update; to update an input, use --wrt")
+            raise OptionError("the model has no weights for --optimizer to update; to update an input, use --wrt")
 
 
 def _publish(job: Job, changed: list[ir.Value], fresh: set[ir.Node]) -> None:
@@ -76,7 +76,7 @@ def _publish(job: Job, changed: list[ir.Value], fresh: set[ir.Node]) -> None:
         before, after = program.fact(stored), program.fact(value)
         if before.dtype is not after.dtype or not _may_be_equal(before.shape, after.shape):
             kind = job.options.optimizer
-            raise RewriterError(f"the rule for --optimizer {kind} turns {stored.name!r} from {before} into {after}")
+            raise OptionError(f"the rule for --optimizer {kind} turns {stored.name!r} from {before} into {after}")
         is_own = value.producer() in fresh and not value.is_graph_output()
         if is_own:
             program.claim(value, name)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from rewriter.diagnostics import RewriterError, Source, suggestion
+from rewriter.base.diagnostics import OptionError, Source, suggestion
 
 LOSS_SETTINGS = ("class_weights", "ignore_index", "label_smoothing", "pos_weight", "class_axis")
 OPTIMIZER_SETTINGS = ("betas", "epsilon", "momentum", "weight_decay")
@@ -82,18 +82,18 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.mode not in (None, "train", "eval"):
-            raise RewriterError(f"--mode is train or eval, not {self.mode!r}")
+            raise OptionError(f"--mode is train or eval, not {self.mode!r}")
         if self.prediction and not self.loss_fn:
-            raise RewriterError("--prediction picks the input of --loss-fn; give --loss-fn too, or use --loss")
+            raise OptionError("--prediction picks the input of --loss-fn; give --loss-fn too, or use --loss")
         if self.betas is not None and len(self.betas) != 2:
-            raise RewriterError(f"--betas takes two numbers, such as 0.9,0.999, not {len(self.betas)}")
+            raise OptionError(f"--betas takes two numbers, such as 0.9,0.999, not {len(self.betas)}")
         for setting, owner in _NEEDS.items():
             if getattr(self, setting) is not None and not getattr(self, owner):
-                raise RewriterError(f"{flag(setting)} is a setting of {flag(owner)}; give that too")
+                raise OptionError(f"{flag(setting)} is a setting of {flag(owner)}; give that too")
         for first, others in _CLASHES.items():
             for second in others:
                 if getattr(self, first) and getattr(self, second):
-                    raise RewriterError(f"{flag(first)} and {flag(second)} do not go together; leave one out")
+                    raise OptionError(f"{flag(first)} and {flag(second)} do not go together; leave one out")
 
     @classmethod
     def of(cls, **keywords: Any) -> Options:
@@ -101,7 +101,7 @@ class Options:
         known = [field.name for field in dataclasses.fields(cls)]
         for key in keywords:
             if key not in known:
-                raise RewriterError(
+                raise OptionError(
                     f"unknown option {key!r}; {suggestion(USUAL_NAMES.get(key, key), known)}".rstrip("; ")
                 )
         return cls(**{key: normalised(key, value) for key, value in keywords.items() if value is not None})
@@ -136,7 +136,7 @@ def normalised(key: str, value: Any) -> Any:
             return tuple(item if isinstance(item, Source) else os.fspath(item) for item in items)
         return os.fspath(value) if key in (*_TEXTS, "state") else value
     except TypeError:
-        raise RewriterError(f"{key} takes a string{' or a list of strings' * (key in _LISTS)}, not {value!r}") from None
+        raise OptionError(f"{key} takes a string{' or a list of strings' * (key in _LISTS)}, not {value!r}") from None
 
 
 def _number(key: str, value: Any) -> Any:
@@ -148,7 +148,7 @@ def _number(key: str, value: Any) -> Any:
             return number
     except (TypeError, ValueError, OverflowError):
         pass
-    raise RewriterError(f"{flag(key)} takes {expected}, not {value!r}")
+    raise OptionError(f"{flag(key)} takes {expected}, not {value!r}")
 
 
 def flag(option: str) -> str:

@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewriter.diagnostics import counted, listed
+from rewriter.base.diagnostics import counted, listed
 
 
 @dataclass(kw_only=True)

@@ -8,9 +8,10 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from rewriter.diagnostics import RewriterError, suggestion
-from rewriter.graph import loading, protos, schemas
-from rewriter.graph.program import all_values
+from rewriter.base.diagnostics import ModelError, suggestion
+from rewriter.io import loading, protos
+from rewriter.ir import ordering, schemas
+from rewriter.ir.program import all_values
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
 
@@ -53,7 +54,7 @@ def merge(model: ir.Model, options: Options) -> None:
     if any(node.domain == schemas.TRAINING_DOMAIN for node in added.node):
         model.opset_imports.setdefault(schemas.TRAINING_DOMAIN, 1)
     report.kind, report.updates = "training_step", outputs
-    loading.sort(graph)
+    ordering.sort(graph)
 
 
 def _unused(name: str, taken: set[Any]) -> str:
@@ -109,7 +110,7 @@ def _graft(graph: ir.Graph, added: onnx.GraphProto) -> None:
     for name in (*(name for node in added.node for name in node.input), *(value.name for value in added.output)):
         if name not in defined:
             hint = suggestion(name, defined)
-            raise RewriterError(f"the model's training_info uses {name!r}, which nothing defines; {hint}".rstrip("; "))
+            raise ModelError(f"the model's training_info uses {name!r}, which nothing defines; {hint}".rstrip("; "))
     added.input.extend(onnx.ValueInfoProto(name=name) for name in outer)
     part = ir.serde.deserialize_graph(added)
     inputs, initializers, nodes, outputs = (
@@ -136,7 +137,7 @@ def _graft(graph: ir.Graph, added: onnx.GraphProto) -> None:
 
 def _bound(graph: ir.Graph, key: str) -> Any:
     if key not in graph.initializers:
-        raise RewriterError(f"the model's training_info binds {key!r}, but only an initializer can be bound")
+        raise ModelError(f"the model's training_info binds {key!r}, but only an initializer can be bound")
     return graph.initializers[key]
 
 
@@ -154,10 +155,10 @@ def _initialise(model: ir.Model, stage: onnx.TrainingInfoProto) -> list[str]:
     try:
         results: Any = ReferenceEvaluator(proto).run([binding.value for binding in stage.initialization_binding], {})
     except Exception as error:  # the evaluator raises many kinds
-        raise RewriterError(f"the initialization in the model's training_info cannot be run: {error}") from None
+        raise ModelError(f"the initialization in the model's training_info cannot be run: {error}") from None
     for binding, array in zip(stage.initialization_binding, results):
         stored = _bound(model.graph, binding.key)
         if tuple(array.shape) != tuple(stored.const_value.shape):
-            raise RewriterError(f"the model's training_info initialises {binding.key!r} with the shape {array.shape}")
+            raise ModelError(f"the model's training_info initialises {binding.key!r} with the shape {array.shape}")
         stored.const_value = ir.Tensor(array.astype(stored.const_value.dtype.numpy()), name=binding.key)
     return [binding.key for binding in stage.initialization_binding]

@@ -9,17 +9,16 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rewriter.autodiff import control_flow
-from rewriter.compiler import bundle
-from rewriter.compiler.library import Library, bundled_rule
-from rewriter.compiler.matching import ANY_OPERATOR, has_focus
-from rewriter.compiler.rules import GRADIENT, ROLE, Rule
-from rewriter.diagnostics import RewriterError, suggestion
-from rewriter.graph import schemas
-from rewriter.graph.schemas import OperatorId
-from rewriter.syntax import tree
+from rewriter.base.diagnostics import OptionError, suggestion
+from rewriter.ir import schemas
+from rewriter.ir.schemas import OperatorId
+from rewriter.lang import bundle, tree
+from rewriter.lang.library import Library, bundled_rule
+from rewriter.lang.matching import ANY_OPERATOR, has_focus
+from rewriter.lang.rules import GRADIENT, ROLE, Rule
+from rewriter.prove.generation import always_fails
 from rewriter.tools.text import table
-from rewriter.verify.generation import always_fails
+from rewriter.transforms import control_flow
 
 _FLOATS = ("(float)", "(double)", "(float16)", "(bfloat16)")
 _OPAQUE = re.compile(r'"(?:\\.|[^"\\\n])*"|#.*')
@@ -83,7 +82,7 @@ def find_rule(library: Library, name: str) -> Rule:
         return library.rules[name]
     if name not in bundle.index().rules:
         hint = suggestion(name, [*library.rules, *bundle.index().rules], 3) or "`rewriter rules` lists them"
-        raise RewriterError(f"no rule is named {name!r}; {hint}")
+        raise OptionError(f"no rule is named {name!r}; {hint}")
     return bundled_rule(name)
 
 
@@ -171,7 +170,7 @@ def select(library: Library, patterns: Sequence[str]) -> list[Coverage]:
         hits = [key for key in known if any(fnmatch.fnmatchcase(n.lower(), pattern.lower()) for n in _names(key))]
         if not hits:
             hint = suggestion(pattern.strip("*"), (schemas.operator_text(*key) for key in known), 3)
-            raise RewriterError(f"no operator matches {pattern!r}; {hint or '`rewriter new` starts a rule for it'}")
+            raise OptionError(f"no operator matches {pattern!r}; {hint or '`rewriter new` starts a rule for it'}")
         chosen += hits
     return [coverage(library, key) for key in dict.fromkeys(chosen)]
 

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from rewriter.compiler.rules import Rule
-from rewriter.diagnostics import Span
+from rewriter.base.diagnostics import Span
 from rewriter.engine.state import Engine, Firing
-from rewriter.graph import ordering, schemas
-from rewriter.graph.facts import Fact
-from rewriter.graph.literals import shown
-from rewriter.graph.program import describe, subgraphs
-from rewriter.graph.provenance import scope_of
-from rewriter.pipeline import weights
+from rewriter.ir import ordering, schemas
+from rewriter.ir.facts import Fact
+from rewriter.ir.inference import stored_tensor
+from rewriter.ir.literals import shown
+from rewriter.ir.program import describe, subgraphs
+from rewriter.lang.rules import Rule
+from rewriter.model.provenance import scope_of
 from rewriter.pipeline.job import Job
 
 
@@ -93,7 +93,7 @@ class Diagram:
             program = self.engine.program
             if value in self._weights or value in program.added_weights:
                 kind = "weight"
-            elif weights.stored_tensor(value) is not None:
+            elif stored_tensor(value) is not None:
                 kind = "stored"
             else:
                 kind = "input" if value.is_graph_input() else "inner"

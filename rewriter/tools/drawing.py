@@ -9,7 +9,7 @@ import string
 from importlib import resources
 from typing import Any
 
-from rewriter.compiler.rules import Rule
+from rewriter.lang.rules import Rule
 from rewriter.tools import catalog, explanation, verdicts
 from rewriter.tools.diagram import Node, Tensor, type_text
 from rewriter.tools.explanation import Explanation

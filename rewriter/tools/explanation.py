@@ -12,11 +12,11 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from rewriter import api
-from rewriter.compiler.rules import Rule
-from rewriter.diagnostics import RewriterError, counted, listed, suggestion
+from rewriter.base.diagnostics import OptionError, RewriterError, counted, listed, suggestion
 from rewriter.engine import selection
 from rewriter.engine.state import Firing
-from rewriter.graph.loading import ModelLike
+from rewriter.io.loading import ModelLike
+from rewriter.lang.rules import Rule
 from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.job import Job
 from rewriter.pipeline.opening import attempt
@@ -58,7 +58,7 @@ def explain(model: ModelLike, options: Options, questions: Questions) -> Explana
     def stages(job: Job) -> None:
         explained.append(_explain(job, questions))
         if explained[-1].problem:  # `apply` may have a second way
-            raise RewriterError(explained[-1].problem)
+            raise OptionError(explained[-1].problem)
 
     try:
         attempt(model, dataclasses.replace(options, state=None), stages)
@@ -112,7 +112,7 @@ def _select(known: Mapping[str, T], patterns: Iterable[str], flag: str) -> list[
     for pattern in patterns:
         if not (names := [pattern] if pattern in known else fnmatch.filter(known, pattern)):
             hint = suggestion(pattern.strip("*"), known, 3) or "--html draws the graph with its names"
-            raise RewriterError(f"{flag} {pattern!r} matches no {flag[2:]}; {hint}")
+            raise OptionError(f"{flag} {pattern!r} matches no {flag[2:]}; {hint}")
         found += [known[name] for name in names]
     return found
 

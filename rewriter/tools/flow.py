@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from rewriter.diagnostics import listed
+from rewriter.base.diagnostics import listed
 from rewriter.engine.state import CAPTURED, Step, Sweep
-from rewriter.graph import ordering, schemas
+from rewriter.ir import ordering, schemas
 from rewriter.pipeline.job import Job
 from rewriter.tools.diagram import Diagram, Hop, Node, Tensor, connect
 

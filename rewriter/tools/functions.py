@@ -12,15 +12,16 @@ import numpy as np
 import onnx
 import onnxscript
 
-from rewriter.compiler.library import Library
-from rewriter.compiler.rules import ROLE, Rule
-from rewriter.diagnostics import RewriterError, listed
-from rewriter.graph import protos, schemas
+from rewriter.base.diagnostics import OptionError, RewriterError, listed
+from rewriter.io import protos
+from rewriter.ir import schemas
+from rewriter.lang.files import read_sources
+from rewriter.lang.library import Library
+from rewriter.lang.rules import ROLE, Rule
 from rewriter.pipeline.options import Options
-from rewriter.syntax.files import read_sources
+from rewriter.prove import meaning
+from rewriter.prove.cases import Setup
 from rewriter.tools import catalog, instances, sites, tracing
-from rewriter.verify import meaning
-from rewriter.verify.cases import Setup
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,7 +38,7 @@ class RuleFunction:
         traced = tracing.trace(self._rule, site)
         arrays = {name: feed[value] for value, name in traced.names.items() if value in feed}
         if missing := [value.name for value in traced.model.graph.input if value.name not in arrays]:
-            raise RewriterError(f"rule {self._rule.name} adds the inputs {listed(missing)}; try it with `apply`")
+            raise OptionError(f"rule {self._rule.name} adds the inputs {listed(missing)}; try it with `apply`")
         outputs = traced.model.graph.output
         found = meaning.evaluate(traced.model, [value.name for value in outputs], arrays, Setup(self._library)).values
         results = [_narrowed(result, value) for result, value in zip(found, outputs)]
@@ -66,10 +67,10 @@ def rule_function(
     library = Library(read_sources(Options.of(rules=rules).rules))
     rule = catalog.find_rule(library, name)
     if reason := why_no_function(rule):
-        raise RewriterError(f"rule {name} has no function: {reason}")
+        raise OptionError(f"rule {name} has no function: {reason}")
     choices = [choice.text for choice in rule.pattern.operators]
     if operator is not None and schemas.operator_id(operator) not in rule.operators:
-        raise RewriterError(f"rule {name} is for {listed(choices, 12)}, not for {operator}")
+        raise OptionError(f"rule {name} is for {listed(choices, 12)}, not for {operator}")
     return RuleFunction(rule, library, operator or choices[0], input)
 
 

@@ -11,13 +11,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from rewriter.diagnostics import counted, listed
+from rewriter.base.diagnostics import counted, listed
 from rewriter.engine import selection
-from rewriter.graph import ordering, schemas
-from rewriter.graph.loading import ModelLike
-from rewriter.graph.program import describe
-from rewriter.graph.provenance import scope_of
-from rewriter.pipeline import names, objective, sharing
+from rewriter.io.loading import ModelLike
+from rewriter.ir import ordering, schemas
+from rewriter.ir.program import describe
+from rewriter.model import names, sharing
+from rewriter.model.provenance import scope_of
+from rewriter.pipeline import objective
 from rewriter.pipeline.job import Job
 from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options

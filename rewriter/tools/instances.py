@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from rewriter.compiler.library import Library
-from rewriter.compiler.matching import ANY_OPERATOR
-from rewriter.compiler.rules import Rule
-from rewriter.diagnostics import Fault, RewriterError
+from rewriter.base.diagnostics import Fault, OptionError
 from rewriter.engine.state import Engine
-from rewriter.graph import schemas
-from rewriter.graph.facts import Fact
+from rewriter.ir import schemas
+from rewriter.ir.facts import Fact
+from rewriter.lang import tree
+from rewriter.lang.library import Library
+from rewriter.lang.matching import ANY_OPERATOR
+from rewriter.lang.rules import Rule
 from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.options import Options
-from rewriter.syntax import tree
 from rewriter.tools.tracing import Site
 
 
@@ -34,7 +34,7 @@ class _Instance:
         if not isinstance(argument, np.ndarray | np.generic):
             return argument
         if (array := np.asarray(argument)).dtype.kind not in "biuf":
-            raise RewriterError(f"an array of {array.dtype} is no argument for a rule; give numbers")
+            raise OptionError(f"an array of {array.dtype} is no argument for a rule; give numbers")
         if array.dtype.kind != "f":
             return self.engine.op.constant(array)
         value = self.engine.op.add_input("x", Fact(ir.DataType.from_numpy(array.dtype), array.shape))
@@ -90,13 +90,13 @@ def site_on(
     """The pattern's nodes on these arguments, and the arrays to feed."""
     wanted = [*required(rule.pattern.inputs), *(gradient.name for gradient in rule.gradients)]
     if len(arguments) < len(wanted):
-        raise RewriterError(f"rule {rule.name} takes ({', '.join(wanted)}), but is given {len(arguments)} of them")
+        raise OptionError(f"rule {rule.name} takes ({', '.join(wanted)}), but is given {len(arguments)} of them")
     split = len(arguments) - len(rule.gradients)
     given = list(arguments[split:])
     if rule.gradients and rule.gradients[-1].rest and isinstance(given[-1], list | tuple):
         given[-1:] = given[-1]
     if not all(gradient is None or isinstance(gradient, np.ndarray | np.generic) for gradient in given):
-        raise RewriterError(f"a gradient is a numpy array or None; rule {rule.name} takes ({', '.join(wanted)})")
+        raise OptionError(f"a gradient is a numpy array or None; rule {rule.name} takes ({', '.join(wanted)})")
     emitted = (part.operator for part in tree.walk(rule.syntax) if isinstance(part, tree.Emit))
     keys = map(schemas.operator_id, (operator, *emitted))
     opset = max(schemas.OLDEST_TARGET, *(schemas.versions().get(key, [0])[0] for key in keys))
@@ -111,7 +111,7 @@ def site_on(
     try:
         node = instance.node(rule.pattern, operator, count).producer()
     except Fault as fault:
-        raise RewriterError(f"rule {rule.name} cannot take these arguments: {fault}") from None
+        raise OptionError(f"rule {rule.name} cannot take these arguments: {fault}") from None
     for y, gradient in zip(node.outputs, given):
         shape = engine.program.fact(y).shape
         if (
@@ -120,5 +120,5 @@ def site_on(
             and all(type(n) is int for n in shape)
             and shape != gradient.shape
         ):
-            raise RewriterError(f"a gradient has its output's shape, {list(shape)}, not {list(gradient.shape)}")
+            raise OptionError(f"a gradient has its output's shape, {list(shape)}, not {list(gradient.shape)}")
     return Site(engine, node, edge, [*map(instance.tensor, given)] if given else None), instance.feed

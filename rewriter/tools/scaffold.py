@@ -16,22 +16,23 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from rewriter.autodiff import control_flow
-from rewriter.autodiff.blockers import snake_case
-from rewriter.compiler import builtins
-from rewriter.compiler.library import Library
-from rewriter.diagnostics import RewriterError, Source, listed, suggestion
-from rewriter.graph import facts, inference, loading, schemas
-from rewriter.graph.facts import Fact
-from rewriter.graph.program import all_nodes, describe
-from rewriter.graph.schemas import OperatorId, Signature
+from rewriter.base.diagnostics import OptionError, RewriterError, Source, listed, suggestion
+from rewriter.io import loading
+from rewriter.ir import facts, inference, schemas
+from rewriter.ir.facts import Fact
+from rewriter.ir.program import all_nodes, describe
+from rewriter.ir.schemas import OperatorId, Signature
+from rewriter.lang import builtins
+from rewriter.lang.library import Library
 from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.options import Options
+from rewriter.prove import cases, generation
+from rewriter.prove.proof import bundled_examples
 from rewriter.tools import catalog
 from rewriter.tools.diagram import type_text
 from rewriter.tools.text import printable
-from rewriter.verify import cases, generation
-from rewriter.verify.proof import bundled_examples
+from rewriter.transforms import control_flow
+from rewriter.transforms.blockers import snake_case
 
 _KEYWORDS = "and def else example false fn for if in inexact let match next none not note op or over phase rule stop"
 _RESERVED = {*_KEYWORDS.split(), "then", "true", "when", "with", *builtins.CONSTANTS}
@@ -62,15 +63,15 @@ class Outline:
 
 def starting_file(name: str, library: Library, model: loading.ModelLike | None = None, node: str | None = None) -> str:
     if model is None and node is not None:
-        raise RewriterError("--node names a node of --model; give that too")
+        raise OptionError("--node names a node of --model; give that too")
     outline = _from_schema(name, library) if model is None else _from_node(name, library, model, node)
     operator = schemas.operator_text(*outline.operator)
     if outline.operator[0] == schemas.MARKER_DOMAIN:
-        raise RewriterError(f"{operator} has no gradient of its own; `rewriter show {operator}` prints rules to copy")
+        raise OptionError(f"{operator} has no gradient of its own; `rewriter show {operator}` prints rules to copy")
     if not outline.operator[0] and operator in control_flow.OPERATORS:
-        raise RewriterError(f"{operator} needs no rule: the engine differentiates its bodies, with the rules for those")
+        raise OptionError(f"{operator} needs no rule: the engine differentiates its bodies, with the rules for those")
     if not all(any(part.is_float for part in side) for side in (outline.inputs, outline.outputs)):
-        raise RewriterError(f"{operator} needs no rule: no float output of it has a derivative in a float input")
+        raise OptionError(f"{operator} needs no rule: no float output of it has a derivative in a float input")
     if existing := [rule.name for rule in catalog.coverage(library, outline.operator).gradient_rules]:
         outline.remarks.append(f"It has rules already ({listed(existing)}). Yours win over bundled ones.")
     outline.remarks.append("Replace each fail(...) by its formula, then prove the file with `rewriter check`.")
@@ -79,7 +80,7 @@ def starting_file(name: str, library: Library, model: loading.ModelLike | None =
     try:
         own = _library(text, library)
     except RewriterError as error:
-        raise RewriterError(f"the rule language cannot name {operator!r}: {getattr(error, 'message', error)}") from None
+        raise OptionError(f"the rule language cannot name {operator!r}: {getattr(error, 'message', error)}") from None
     return f"{text}\n\n{_example(outline, text, own, library)}\n"
 
 
@@ -93,7 +94,7 @@ def _from_schema(name: str, library: Library) -> Outline:
     if key not in known and "::" not in name:
         if len(near := {other for other in known if other[1].lower() == name.lower()}) != 1:
             hint = suggestion(name, (schemas.operator_text(*other) for other in known), 3)
-            raise RewriterError(f"no operator is named {name!r}; {hint or 'write a custom one as domain::Name'}")
+            raise OptionError(f"no operator is named {name!r}; {hint or 'write a custom one as domain::Name'}")
         (key,) = near
     usable = [s for s in schemas.history(key) if s.schema and not s.schema.deprecated] or schemas.history(key)
     if signature := (usable[-1] if usable else library.declarations.get(key)):
@@ -138,9 +139,9 @@ def _from_node(name: str, library: Library, model: loading.ModelLike, wanted: st
     found = [n for n in nodes if name in (n.op_type, schemas.operator_text(n.domain, n.op_type))]
     if not found:
         hint = suggestion(name, (schemas.operator_text(n.domain, n.op_type) for n in nodes), 3)
-        raise RewriterError(f"the model has no {name} node; {hint or '`rewriter apply` names those that lack a rule'}")
+        raise OptionError(f"the model has no {name} node; {hint or '`rewriter apply` names those that lack a rule'}")
     if (node := next((n for n in found if wanted in (None, describe(n))), None)) is None:
-        raise RewriterError(f"no {name} node is named {wanted!r}; the model has {listed([*map(describe, found)])}")
+        raise OptionError(f"no {name} node is named {wanted!r}; the model has {listed([*map(describe, found)])}")
     key, signature = (node.domain, node.op_type), program.signature(node)
     reads, makes = (
         [None if v is None or not v.name else program.fact(v) for v in s] for s in (node.inputs, node.outputs)

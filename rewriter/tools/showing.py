@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from rewriter.compiler import bundle
-from rewriter.compiler.library import Library, bundled_definition
-from rewriter.compiler.rules import Rule
-from rewriter.diagnostics import RewriterError, suggestion
-from rewriter.graph import schemas
-from rewriter.syntax import tree
+from rewriter.base.diagnostics import OptionError, suggestion
+from rewriter.ir import schemas
+from rewriter.lang import bundle, tree
+from rewriter.lang.library import Library, bundled_definition
+from rewriter.lang.rules import Rule
 from rewriter.tools import catalog, functions
 
 _WITHOUT_RULES = {
@@ -30,7 +29,7 @@ def show(name: str, library: Library) -> str:
         syntax = definition.syntax
         return f"# {syntax.span.source.path}:{syntax.span.line}\n{catalog.text_of(syntax)}"
     hint = suggestion(name, [*rules, *(schemas.operator_text(*key) for key in operators)], 3)
-    raise RewriterError(f"{name!r} is no rule and no operator; {hint or '`rewriter rules` lists them'}")
+    raise OptionError(f"{name!r} is no rule and no operator; {hint or '`rewriter rules` lists them'}")
 
 
 def _operator(key: schemas.OperatorId, library: Library) -> str:

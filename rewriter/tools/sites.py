@@ -11,21 +11,21 @@ import numpy as np
 import onnx_ir as ir
 
 from rewriter import api
-from rewriter.compiler.context import Bindings, Code, Context
-from rewriter.compiler.library import Library
-from rewriter.compiler.matching import Mismatch
-from rewriter.compiler.rules import Rule
-from rewriter.diagnostics import RewriterError
-from rewriter.graph import inference, schemas
+from rewriter.base.diagnostics import RewriterError
+from rewriter.ir import inference, schemas
+from rewriter.lang.context import Bindings, Code, Context
+from rewriter.lang.library import Library
+from rewriter.lang.matching import Mismatch
+from rewriter.lang.rules import Rule
 from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
+from rewriter.prove import cases, generation, meaning
+from rewriter.prove.cases import Case, Setup
+from rewriter.prove.proof import bundled_examples
 from rewriter.tools import instances, tracing
 from rewriter.tools.tracing import Site
-from rewriter.verify import cases, generation, meaning
-from rewriter.verify.cases import Case, Setup
-from rewriter.verify.proof import bundled_examples
 
 
 def sample_sites(rule: Rule, library: Library, operator: str | None = None) -> Iterator[Site]:

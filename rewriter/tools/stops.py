@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from rewriter.autodiff import activity
 from rewriter.engine import selection
 from rewriter.engine.state import Engine
-from rewriter.graph import ordering
+from rewriter.ir import ordering
+from rewriter.transforms import activity
 
 # How far, in nodes, the parts of one formula lie from each other.
 _NEAR = 12

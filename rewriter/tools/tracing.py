@@ -10,21 +10,23 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from rewriter.autodiff import tangents
-from rewriter.autodiff.activity import focus
-from rewriter.autodiff.blockers import snake_case
-from rewriter.compiler.matching import Found, Mismatch
-from rewriter.compiler.rules import GRADIENT, Rule
-from rewriter.diagnostics import Fault, RewriterError
+from rewriter.base.diagnostics import Fault, OptionError
 from rewriter.engine import selection, worklist
 from rewriter.engine.state import Engine
-from rewriter.graph import ordering, saving, schemas
-from rewriter.graph.program import all_nodes, all_values
-from rewriter.pipeline import interface, weights
+from rewriter.io import saving
+from rewriter.ir import ordering, schemas
+from rewriter.ir.inference import stored_tensor
+from rewriter.ir.program import all_nodes, all_values
+from rewriter.lang.matching import Found, Mismatch
+from rewriter.lang.rules import GRADIENT, Rule
+from rewriter.pipeline import interface
 from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.job import Job
 from rewriter.pipeline.options import Options
-from rewriter.verify import meaning
+from rewriter.prove import meaning
+from rewriter.transforms import tangents
+from rewriter.transforms.activity import focus
+from rewriter.transforms.blockers import snake_case
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,13 @@ def trace(rule: Rule, site: Site) -> Trace:
     engine, node = site.engine, site.node
     op, program = engine.op, engine.program
     if isinstance(first := attempt(rule, site), Mismatch):
-        raise RewriterError(f"rule {rule.name} does not fit these arguments: {first.reason}")
+        raise OptionError(f"rule {rule.name} does not fit these arguments: {first.reason}")
     edge, found = first
     gradients = site.gradients
     if rule.kind == GRADIENT and gradients is None:
         gradients = _gradients_for(rule, site, focus(selection.Match(rule, node, found)))
         if isinstance(again := selection.attempt(engine, rule, node, edge, gradients), Mismatch):
-            raise RewriterError(f"rule {rule.name} does not fit: {again.reason}")
+            raise OptionError(f"rule {rule.name} does not fit: {again.reason}")
         found = again
     names = _parameters(engine, node, found, gradients or ())
 
@@ -122,11 +124,7 @@ def _parameters(
         for index, value in enumerate(node.inputs):
             if value is not None and (producer := value.producer()) in found.inner:
                 visit(producer)
-            elif (
-                value is not None
-                and value not in names
-                and (value.is_initializer() or weights.stored_tensor(value) is None)
-            ):
+            elif value is not None and value not in names and (value.is_initializer() or stored_tensor(value) is None):
                 formal = engine.program.signature(node).formal(index)
                 names[value] = _identifier(bound.get(value) or (formal.name if formal else "x"), names)
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from rewriter.autodiff.activity import focus
-from rewriter.compiler.matching import Mismatch
-from rewriter.compiler.rules import GRADIENT, Rule
-from rewriter.diagnostics import RuleError, listed
+from rewriter.base.diagnostics import RuleError, listed
 from rewriter.engine import selection
 from rewriter.engine.state import Engine
+from rewriter.lang.matching import Mismatch
+from rewriter.lang.rules import GRADIENT, Rule
 from rewriter.tools.diagram import Diagram, Node, Tensor, Verdict
+from rewriter.transforms.activity import focus
 
 KINDS = ("prepare", GRADIENT, "gradient")
 """The kinds of rule that are tried on the model's own nodes."""

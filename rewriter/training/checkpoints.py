@@ -16,9 +16,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from rewriter import files
-from rewriter.diagnostics import RewriterError
-from rewriter.graph import loading, slots, tensor_files, tensors
+from rewriter.base import files
+from rewriter.base.diagnostics import RewriterError, StateError
+from rewriter.io import loading, slots, tensor_files, tensors
 
 FORMAT, VERSION = "rewriter-checkpoint", 1
 _PREFIX, _GRAPH = "rewriter/", "graph"
@@ -76,13 +76,13 @@ class Reader:
         except RewriterError as error:
             if not os.path.isfile(path):
                 raise
-            raise RewriterError(
+            raise StateError(
                 f"{path} is damaged, cut short or no checkpoint; restore it from a copy ({error})"
             ) from None
         if not is_checkpoint(self._named, metadata):
-            raise RewriterError(f"{path} is no checkpoint; to put plain weights into a model, use `rewriter export`")
+            raise StateError(f"{path} is no checkpoint; to put plain weights into a model, use `rewriter export`")
         if (version := metadata.get("version", "")).isdecimal() and version != str(VERSION):
-            raise RewriterError(
+            raise StateError(
                 f"the checkpoint {path} has format version {version}, but this release reads version {VERSION}; "
                 "upgrade rewriter, or restore the file if it is damaged"
             )
@@ -91,7 +91,7 @@ class Reader:
             named = {name: ir.Tensor(tensor.numpy(), tensor.dtype) for name, tensor in named.items()}
         settings = metadata.get("settings", "")
         if (metadata.get("format"), version, metadata.get("sha256")) != (FORMAT, str(VERSION), digest(named, settings)):
-            raise RewriterError(f"the checkpoint {path} is damaged: its checksum is wrong; restore it from a copy")
+            raise StateError(f"the checkpoint {path} is damaged: its checksum is wrong; restore it from a copy")
         self.checkpoint = Checkpoint(json.loads(settings), {})
         for name, tensor in named.items():
             group, _, rest = name.removeprefix(_PREFIX).partition("/")
@@ -137,7 +137,7 @@ def unpack(packed: Tensors, path: files.PathLike) -> ir.Model:
     except RewriterError:
         raise
     except Exception as error:  # protobuf and onnx_ir raise many kinds
-        raise RewriterError(f"the model inside the checkpoint {path} cannot be read: {error!r}") from None
+        raise StateError(f"the model inside the checkpoint {path} cannot be read: {error!r}") from None
     model.meta[loading.TRAINING_INFO] = list(proto.training_info)
     return model
 
@@ -166,7 +166,7 @@ def check_model(checkpoint: Checkpoint, model: ir.Model, path: files.PathLike) -
     )
     cause = f"the tensor {name!r} differs" if (name := next(differing, None)) else "the graphs differ"
     origin = checkpoint.settings.get("model_name")
-    raise RewriterError(
+    raise StateError(
         f"the checkpoint {path} is of another model ({cause}); "
         f"give the model that its training began from{f', which was named {origin}' if origin else ''}"
     )

@@ -9,8 +9,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rewriter import files
-from rewriter.diagnostics import RewriterError
+from rewriter.base import files
+from rewriter.base.diagnostics import OptionError
 
 _PATIENCE, _LEAST_GAIN = 3, 0.005
 
@@ -35,10 +35,10 @@ def _figure(path: files.PathLike) -> tuple[Any, str]:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise RewriterError("--plot needs matplotlib: pip install matplotlib") from None
+        raise OptionError("--plot needs matplotlib: pip install matplotlib") from None
     figure, kind = Figure(figsize=(6.4, 4), layout="constrained"), os.path.splitext(path)[1][1:].lower()
     if kind not in figure.canvas.get_supported_filetypes():
-        raise RewriterError(f"--plot {path}: the name must end in the picture's format, such as .png, .svg or .pdf")
+        raise OptionError(f"--plot {path}: the name must end in the picture's format, such as .png, .svg or .pdf")
     return figure, kind
 
 

@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from rewriter import files
-from rewriter.compiler.context import Context
-from rewriter.compiler.library import Library
-from rewriter.diagnostics import RewriterError, Source, listed
+from rewriter.base import files
+from rewriter.base.diagnostics import Source, StateError, listed
 from rewriter.engine import functions, worklist
 from rewriter.engine.foreign import foreign_inference
 from rewriter.engine.state import Engine
-from rewriter.graph import facts, inference, loading, ordering, saving, schemas, tensor_files, tensors
-from rewriter.graph.program import Program, subgraphs
-from rewriter.pipeline import adapters, statistics, weights
+from rewriter.io import loading, saving, tensor_files, tensors
+from rewriter.ir import facts, inference, ordering, schemas
+from rewriter.ir.inference import stored_tensor
+from rewriter.ir.program import Program, subgraphs
+from rewriter.lang.context import Context
+from rewriter.lang.library import Library
+from rewriter.model import statistics, weights
+from rewriter.pipeline import adapters
 from rewriter.pipeline.options import Options
 from rewriter.training import checkpoints
 
@@ -73,14 +76,14 @@ def export(
     stems = [name.removesuffix(left) for name in given if name.endswith(left) and name not in places]
     adapted = {stem: place for stem in stems if (place := _place(program, stem)) is not None}
     if not places and not adapted:
-        raise RewriterError(f"{origin} is of another model: this one stores none of {listed(list(given)) or 'it'}")
+        raise StateError(f"{origin} is of another model: this one stores none of {listed(list(given)) or 'it'}")
     for name, value in places.items():
         _replace(value, given[name], origin)
         done.replaced.append(name)
     factors = {}
     for stem, value in adapted.items():
         if stem + right not in given:
-            raise RewriterError(f"{origin} has {stem + left!r} but not {stem + right!r}; an adapter needs both")
+            raise StateError(f"{origin} has {stem + left!r} but not {stem + right!r}; an adapter needs both")
         if weights.is_stored_float(value):
             _replace(value, _merged(value, given[stem + left], given[stem + right], origin), origin)
             done.merged.append(stem)
@@ -93,7 +96,7 @@ def export(
     done.unknown = [name for name in given if name not in places and not name.startswith(owners)]
     lost = [name for name in given if name not in places and not name.endswith(adapters.FACTORS)]
     if whole and lost:
-        raise RewriterError(
+        raise StateError(
             f"the original model has no place for {listed(lost)}, which your rules added; write a model with them "
             "by `rewriter apply --no-grad --rules`, and train that one"
         )
@@ -114,7 +117,7 @@ def _open(model: loading.ModelLike, library: Library, given: Mapping[str, Any], 
     # Only inside its function does a layer show which tensors are its statistics, or what it multiplies by.
     if program.model.functions and _needs_bodies(program, given):
         functions.inline(engine, worklist.inner_first(program.graph), everything=False)
-        loading.sort(program.graph)
+        ordering.sort(program.graph)
         statistics.separate(engine)
     return engine
 
@@ -144,16 +147,16 @@ def _place(program: Program, name: str) -> ir.Value | None:
 
 
 def _replace(value: ir.Value, new: Any, origin: str) -> None:
-    old = weights.stored_tensor(value)
+    old = stored_tensor(value)
     before, after = facts.of_tensor(old, False), facts.of_tensor(new, False)
     if before.shape != after.shape or (before.dtype is not after.dtype and not (before.is_float and after.is_float)):
-        raise RewriterError(f"{origin} is of another model: it has {value.name!r} as {after}, not as {before}")
+        raise StateError(f"{origin} is of another model: it has {value.name!r} as {after}, not as {before}")
 
     for array in tensors.arrays(new) if after.is_float else ():
         with np.errstate(all="ignore"):
             lost = array[~np.isfinite(array.astype(old.dtype.numpy(), copy=False))]
         if not np.isinf(lost).all():  # an infinity that is stored as one may be meant
-            raise RewriterError(
+            raise StateError(
                 f"{origin} has values in {value.name!r} that are NaN or too large for "
                 f"{facts.dtype_name(old.dtype)}; export an earlier state, or train with a lower --lr"
             )
@@ -162,10 +165,10 @@ def _replace(value: ir.Value, new: Any, origin: str) -> None:
 
 def _merged(value: ir.Value, left: Any, right: Any, origin: str) -> tensors.Streamed:
     """`W + left @ right`, a few rows at a time."""
-    old, a, b = weights.stored_tensor(value), left.numpy(), right.numpy()
+    old, a, b = stored_tensor(value), left.numpy(), right.numpy()
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0] or (len(a), b.shape[1]) != tuple(old.shape):
         shapes = f"{list(a.shape)} and {list(b.shape)}"
-        raise RewriterError(f"{origin} is of another model: factors of {shapes} do not fit {value.name!r}")
+        raise StateError(f"{origin} is of another model: factors of {shapes} do not fit {value.name!r}")
     kind, width = np.dtype("<f8" if old.dtype is ir.DataType.DOUBLE else "<f4"), b.shape[1]
 
     def read() -> Iterator[bytes]:
@@ -187,7 +190,7 @@ def _add_beside(engine: Engine, factors: Mapping[ir.Value, Sequence[Any]], origi
     adapted = adapters.adapt(engine, list(factors))
     for value, trained in factors.items():
         if value not in adapted:
-            raise RewriterError(f"{origin} is of another model: no rule adds an adapter to {value.name!r} here")
+            raise StateError(f"{origin} is of another model: no rule adds an adapter to {value.name!r} here")
         for factor, tensor in zip(adapted[value], trained):
             _replace(factor, tensor, origin)
             graph.inputs.remove(factor)

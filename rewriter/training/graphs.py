@@ -13,20 +13,21 @@ from typing import Any
 import onnx_ir as ir
 
 from rewriter.api import forward_stages
-from rewriter.autodiff import tangents
-from rewriter.compiler.library import Library
-from rewriter.diagnostics import RewriterError, listed
-from rewriter.graph import facts, inference, schemas
-from rewriter.graph.facts import Fact
-from rewriter.pipeline import interface, objective, opsets, optimization, weights
+from rewriter.base.diagnostics import ModelError, listed
+from rewriter.data.batches import Input
+from rewriter.ir import facts, inference, schemas
+from rewriter.ir.facts import Fact
+from rewriter.lang.library import Library
+from rewriter.model import weights
+from rewriter.pipeline import interface, objective, opsets, optimization
 from rewriter.pipeline.differentiation import differentiate
 from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.opening import attempt
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
-from rewriter.training import batches
-from rewriter.training.batches import Input
+from rewriter.training.inputs import describe, find_bounds
+from rewriter.transforms import tangents
 
 _IR_VERSION = 8
 
@@ -49,7 +50,7 @@ def gradient_graph(model: ir.Model, options: Options) -> Graph:
     def stages(job: Job) -> Graph:
         forward_stages(job)
         if not (job.stored.weights or job.named or job.program.added_weights):
-            raise RewriterError(
+            raise ModelError(
                 "the model stores no weights to train; export it with its weights, or name tensors with --wrt. "
                 "Operators that hold theirs in attributes, as scikit-learn's linear models and trees do, cannot learn"
             )
@@ -68,13 +69,13 @@ def gradient_graph(model: ir.Model, options: Options) -> Graph:
 
 def _check_trainable(job: Job) -> None:
     if job.loss is None or not job.gradients:
-        raise RewriterError(
+        raise ModelError(
             "the model has no loss to train on; add one with --loss-fn (such as cross_entropy or mse), "
             "or name a tensor with --loss"
         )
     if loose := [value.name or "" for value in job.gradients if not value.is_initializer()]:
         fix = "leave it out of --wrt" if job.named else "export the model with its weights"
-        raise RewriterError(f"only stored weights can be trained, and the model stores no {listed(loose)}; {fix}")
+        raise ModelError(f"only stored weights can be trained, and the model stores no {listed(loose)}; {fix}")
 
 
 def evaluation_graph(model: ir.Model, options: Options, state: list[str], with_loss: bool) -> Graph:
@@ -97,7 +98,7 @@ def evaluation_graph(model: ir.Model, options: Options, state: list[str], with_l
 
 
 def _finished(job: Job, state: list[ir.Value], witness: ir.Value | None = None) -> Graph:
-    bounds, outputs = batches.find_bounds(job), len(job.program.graph.outputs)
+    bounds, outputs = find_bounds(job), len(job.program.graph.outputs)
     name = "" if witness is None else interface.add_output(job, witness, "finite_witness")
     for value in state:
         job.halves.pop(value, None)  # the master weights stay float32
@@ -109,7 +110,7 @@ def _finished(job: Job, state: list[ir.Value], witness: ir.Value | None = None) 
     for value in [value for value in data if value.is_initializer() and value in job.stored.weights]:
         model.graph.inputs.remove(value)  # a frozen weight that cannot be fed gets the runtime's packed kernels
         data.remove(value)
-    inputs = [batches.describe(job, value, bounds.get(value, ())) for value in data]
+    inputs = [describe(job, value, bounds.get(value, ())) for value in data]
     optimization.take_stored(model, [spec.name for spec in inputs])
     tensors = [value.name or "" for value in model.graph.outputs[:outputs] if not facts.declared(value).containers]
     return Graph(model, job.report, start, inputs, list(dict.fromkeys(tensors)), name)

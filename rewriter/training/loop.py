@@ -14,11 +14,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rewriter import progress
-from rewriter.diagnostics import RewriterError, counted
-from rewriter.training import curves, data
+from rewriter.base import progress
+from rewriter.base.diagnostics import RunError, counted
+from rewriter.data import datasets
+from rewriter.data.datasets import Dataset
+from rewriter.training import curves
 from rewriter.training.curves import Epoch
-from rewriter.training.data import Dataset
 from rewriter.training.plan import Course, Plan, Say, open_trainer, spare_old_checkpoint
 from rewriter.training.schedule import Schedule
 from rewriter.training.trainer import Trainer
@@ -62,7 +63,7 @@ class Run:
         self.epochs, wanted = course.epochs or 0, course.batch_size or 0
         self.size = self.data.fixed or wanted
         if wanted % self.size:
-            raise RewriterError(
+            raise RunError(
                 f"the model takes batches of exactly {self.size}, so --batch-size must be a multiple of that, "
                 f"not {wanted}; or export the model with a symbolic batch size"
             )
@@ -71,7 +72,7 @@ class Run:
         trainer._schedule = Schedule(course.warmup or 0, course.decay, updates * self.epochs)
         self.digest, saved = self.data.digest(), trainer._progress
         if saved.get("data", self.digest) != self.digest:
-            raise RewriterError(
+            raise RunError(
                 f"the run in the checkpoint {plan.checkpoint} was begun on other data than {plan.data}; to go on with "
                 "new data, put its weights into the model with `rewriter export`, and train that"
             )
@@ -80,11 +81,13 @@ class Run:
         self._saved_at, self._warnings = time.monotonic(), 0
 
     def _read(self, course: Course) -> tuple[Dataset, Dataset | None]:
-        found = data.read_for(self.trainer, self.plan.data, course.label, course.decimal)
+        found = datasets.read_for(self.trainer._graph.inputs, self.plan.data, course.label, course.decimal)
         if isinstance(course.validation, str):
-            held_out = data.read_for(self.trainer, course.validation, course.label, course.decimal, found.classes)
+            held_out = datasets.read_for(
+                self.trainer._graph.inputs, course.validation, course.label, course.decimal, found.classes
+            )
             if found.layout and held_out.layout and found.layout != held_out.layout:
-                raise RewriterError(
+                raise RunError(
                     f"{course.validation} must have the columns of {self.plan.data} in the same order, "
                     "and the same words for the classes"
                 )
@@ -133,7 +136,7 @@ class Run:
 
     def _epoch(self, interrupted: threading.Event) -> None:
         trainer, position, number = self.trainer, self.position, len(self.position.history) + 1
-        parts = self.data.parts(self.size, data.shuffled(self.data.rows, self.seed, number))
+        parts = self.data.parts(self.size, datasets.shuffled(self.data.rows, self.seed, number))
         with progress.meter(f"epoch {number}/{self.epochs}", len(parts), "batch") as advance:
             advance(position.batches)
             for part in parts[position.batches :]:
@@ -145,7 +148,7 @@ class Run:
                 self._step(part)
                 advance(1)
         if not position.rows:
-            raise RewriterError(
+            raise RunError(
                 f"no batch of epoch {number} had a finite loss and gradient, so nothing is exported; "
                 "look for NaN in the data, or start anew with a lower --lr"
             )
@@ -191,7 +194,7 @@ class Run:
         judged = np.concatenate(hits)
         return total / rows if rows else math.nan, float(judged.mean()) if judged.size else None
 
-    def _hits(self, batch: data.Arrays, outputs: data.Arrays) -> np.ndarray:
+    def _hits(self, batch: datasets.Arrays, outputs: datasets.Arrays) -> np.ndarray:
         """Whether each row's highest score is at its label, where the model has just one row of scores for each."""
         options = self.trainer._options
         scores = [outputs[name] for name in options.prediction or outputs if name in outputs]

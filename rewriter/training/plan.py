@@ -12,11 +12,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewriter import files
-from rewriter.diagnostics import RewriterError
-from rewriter.graph import loading, saving, tensor_files
+from rewriter.base import files
+from rewriter.base.diagnostics import OptionError, RewriterError
+from rewriter.io import loading, saving, tensor_files
+from rewriter.lang.files import read_sources
 from rewriter.pipeline.options import flag, normalised
-from rewriter.syntax.files import read_sources
 from rewriter.training import checkpoints
 from rewriter.training.schedule import whole_number
 from rewriter.training.trainer import Trainer
@@ -44,7 +44,7 @@ class Course:
             if getattr(self, name) is not None:
                 whole_number(flag(name), getattr(self, name), least)
         if isinstance(self.validation, float) and not 0 <= self.validation < 1:
-            raise RewriterError(f"--validation takes a share from 0 to below 1, or a file, not {self.validation:g}")
+            raise OptionError(f"--validation takes a share from 0 to below 1, or a file, not {self.validation:g}")
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def open_trainer(plan: Plan, say: Say) -> tuple[Trainer, Course]:
         files.check_writable(path, [*saving.sources(model), plan.data, *held_out, *plan.keywords.get("rules", ())])
     for (first, a), (second, b) in itertools.combinations(given, 2):
         if files.same_file(a, b) and a != os.devnull:
-            raise RewriterError(f"{first} and {second} are both {a}; give each a name of its own")
+            raise OptionError(f"{first} and {second} are both {a}; give each a name of its own")
     if plan.resume and os.path.exists(plan.checkpoint):
         reader = checkpoints.Reader(plan.checkpoint)
         checkpoints.check_model(reader.checkpoint, model, plan.checkpoint)
@@ -97,7 +97,7 @@ def _resumed(plan: Plan, trainer: Trainer, say: Say) -> tuple[Trainer, Course]:
         if key not in ("epochs", "lr") and not names_data and saved.get(key, value) != value:
             before = f"without {flag(key)}" if saved[key] in (None, (), [], False) else f"with {flag(key)} {saved[key]}"
             before = "with other rules" if key == "rules" else before
-            raise RewriterError(
+            raise OptionError(
                 f"the run in the checkpoint {plan.checkpoint} was begun {before}; "
                 f"leave out {flag(key)} to go on with it, or leave out --resume to start anew"
             )
@@ -117,7 +117,7 @@ def spare_old_checkpoint(path: str, say: Say) -> None:
     except RewriterError:
         named, metadata = {}, {}
     if not checkpoints.is_checkpoint(named, metadata):
-        raise RewriterError(f"--checkpoint {path} exists, and is damaged or no checkpoint; delete it, or name another")
+        raise OptionError(f"--checkpoint {path} exists, and is damaged or no checkpoint; delete it, or name another")
     with contextlib.suppress(ValueError, KeyError, TypeError):
         progress = json.loads(metadata["settings"])["progress"]
         if len(progress["history"]) >= progress["course"]["epochs"]:

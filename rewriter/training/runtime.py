@@ -11,8 +11,9 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from rewriter.diagnostics import RewriterError, suggestion
-from rewriter.graph import facts, saving, slots
+from rewriter.base.diagnostics import RunError, suggestion
+from rewriter.io import saving, slots
+from rewriter.ir import facts
 from rewriter.training.schedule import whole_number
 
 CPU = "CPUExecutionProvider"
@@ -28,7 +29,7 @@ class Runtime:
     def __init__(self, provider: Any = None, threads: int | None = None, options: Any = None) -> None:
         self.providers = [_provider(entry) for entry in (provider if isinstance(provider, list) else [provider or CPU])]
         if not self.providers:
-            raise RewriterError(f"the list of providers is empty; name one, such as {CPU}")
+            raise RunError(f"the list of providers is empty; name one, such as {CPU}")
         name, settings = self.providers[0]
         self.device = ("cuda", int(settings.get("device_id", 0))) if name in _CUDA_PROVIDERS else ("cpu", 0)
         self.options = options or onnxruntime.SessionOptions()
@@ -50,9 +51,9 @@ class Runtime:
         try:
             session = onnxruntime.InferenceSession(source, self.options, providers=self.providers)
         except Exception as error:  # onnxruntime's errors have no common base
-            raise RewriterError(f"onnxruntime cannot load the training graph: {error}") from None
+            raise RunError(f"onnxruntime cannot load the training graph: {error}") from None
         if self.providers[0][0] not in session.get_providers():
-            raise RewriterError(f"onnxruntime could not start {self.providers[0][0]}; check its driver and libraries")
+            raise RunError(f"onnxruntime could not start {self.providers[0][0]}; check its driver and libraries")
         return session
 
     def buffer(self, like: Any) -> onnxruntime.OrtValue:
@@ -68,7 +69,7 @@ def _provider(entry: Any) -> tuple[str, dict[str, Any]]:
         if str(name).lower() in (known.lower(), known.lower().removesuffix("executionprovider")):
             return known, dict(settings)
     hint = suggestion(str(name), available) if "executionprovider" not in str(name).lower() else ""
-    raise RewriterError(f"this onnxruntime has no provider {name!r}; it has {', '.join(available)}. {hint}".strip(". "))
+    raise RunError(f"this onnxruntime has no provider {name!r}; it has {', '.join(available)}. {hint}".strip(". "))
 
 
 class Bank:
@@ -149,7 +150,7 @@ class Session:
             binding.synchronize_outputs()
         except Exception as error:
             given = ", ".join(f"{name} is {array.dtype}{list(array.shape)}" for name, array in feed.items())
-            raise RewriterError(f"onnxruntime cannot run this batch, in which {given}: {error}") from None
+            raise RunError(f"onnxruntime cannot run this batch, in which {given}: {error}") from None
         return [np.array(result.numpy()) for result in binding.get_outputs()[: len(fetch)]] if fetch else []
 
 

@@ -7,14 +7,14 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from rewriter.diagnostics import RewriterError
+from rewriter.base.diagnostics import OptionError
 
 DECAYS = ("linear", "cosine")
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise RewriterError(f"{name} takes an integer of {least} or more, not {value!r}")
+        raise OptionError(f"{name} takes an integer of {least} or more, not {value!r}")
     return int(value)
 
 
@@ -33,11 +33,11 @@ class Schedule:
         if self.decay is None:
             return
         if self.decay not in DECAYS:
-            raise RewriterError(f"decay is {' or '.join(DECAYS)}, not {self.decay!r}")
+            raise OptionError(f"decay is {' or '.join(DECAYS)}, not {self.decay!r}")
         if self.total_steps is None:
-            raise RewriterError("a decay needs total_steps: the number of updates after which the rate is zero")
+            raise OptionError("a decay needs total_steps: the number of updates after which the rate is zero")
         if self.warmup > self.total_steps:
-            raise RewriterError(f"a warm-up of {self.warmup} updates is longer than the run of {self.total_steps}")
+            raise OptionError(f"a warm-up of {self.warmup} updates is longer than the run of {self.total_steps}")
 
     def factor(self, step: int) -> float:
         """The share of the rate that an update gets, after `step` earlier ones."""

@@ -15,13 +15,15 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from rewriter import files
-from rewriter.diagnostics import RewriterError, Source, listed, suggestion
-from rewriter.graph import facts, loading, saving, tensors
+from rewriter.base import files
+from rewriter.base.diagnostics import OptionError, Source, listed, suggestion
+from rewriter.data import batches
+from rewriter.io import loading, saving, tensors
+from rewriter.ir import facts
+from rewriter.lang.files import read_sources
 from rewriter.pipeline.options import Options, normalised
 from rewriter.pipeline.report import Report
-from rewriter.syntax.files import read_sources
-from rewriter.training import batches, checkpoints, export, graphs
+from rewriter.training import checkpoints, export, graphs
 from rewriter.training.runtime import Bank, Buffers, Runtime, Session, Wiring
 from rewriter.training.schedule import Schedule, whole_number
 
@@ -51,7 +53,7 @@ class Trainer:
     ) -> None:
         options = Options.of(**{**keywords, "optimizer": keywords.get("optimizer") or "adam"})
         if options.state:
-            raise RewriterError("a Trainer keeps its state itself; leave `state` out, and call save(path)")
+            raise OptionError("a Trainer keeps its state itself; leave `state` out, and call save(path)")
         self._options = dataclasses.replace(options, rules=tuple(read_sources(options.rules)))
         self._accumulate = whole_number("accumulate", accumulate, 1)
         self._schedule = Schedule(warmup, decay, total_steps)
@@ -256,7 +258,7 @@ class Trainer:
         for bank, name, given in wanted:
             if (kind := bank.kinds.get(name)) is None or kind.dtype is None:
                 hint = suggestion(str(name), [*self._trained.kinds, *self._statistics.kinds])
-                raise RewriterError(f"this trainer has no weight, statistic or state {name!r}; {hint}".rstrip("; "))
+                raise OptionError(f"this trainer has no weight, statistic or state {name!r}; {hint}".rstrip("; "))
             array = batches.checked([batches.Input(name, kind.dtype.numpy(), kind.shape)], {name: given})[name]
             changes.append((bank, name, ir.Tensor(array.copy())))
         for bank, name, tensor in changes:
@@ -313,7 +315,7 @@ class Trainer:
             options = settings["options"] | {"rules": [Source(*pair) for pair in settings["options"]["rules"]]}
             keywords = {"accumulate": settings["accumulate"], **settings["schedule"], **options, **runtime}
         except (KeyError, TypeError, ValueError) as error:
-            raise RewriterError(f"the settings in the checkpoint {path} are incomplete: {error!r}") from None
+            raise OptionError(f"the settings in the checkpoint {path} are incomplete: {error!r}") from None
         trainer = cls(checkpoints.unpack(saved.model, path) if model is None else model, **keywords)
         groups: list[tuple[Bank, Iterable[str], dict[str, Any]]] = [
             (trainer._trained, trainer._weights, saved.state),
@@ -324,7 +326,7 @@ class Trainer:
         for bank, names, stored in groups:
             for name in names:
                 if name not in stored or facts.of_tensor(stored[name], False) != bank.kinds[name]:
-                    raise RewriterError(f"the checkpoint {path} lacks {name!r} as {bank.kinds[name]}")
+                    raise OptionError(f"the checkpoint {path} lacks {name!r} as {bank.kinds[name]}")
                 bank.put(name, stored[name])
         vars(trainer).update(restored, _reader=reader)
         trainer.report.learning_rate = trainer.lr

@@ -1,1 +1,1 @@
-"""Numerical checks of rules and of whole models."""
+"""`rewriter verify`: a numerical check of one model's gradients."""

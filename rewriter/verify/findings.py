@@ -1,57 +1,69 @@
-"""What `rewriter check` found: as data, and as text."""
+"""What `verify` finds, and how it names the rule at fault."""
 
 from __future__ import annotations
 
-import collections
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rewriter.diagnostics import counted
+import onnx_ir as ir
 
-PROVED, RAN, UNPROVED, FAILED = "proved", "ran", "unproved", "failed"
+from rewriter.base.diagnostics import listed
+from rewriter.engine.state import Engine
+from rewriter.ir import schemas
+from rewriter.ir.program import describe
+from rewriter.lang.rules import Rule
 
-
-@dataclass(frozen=True)
-class Verdict:
-    rule: str
-    place: str
-    status: str
-    """A rule that only "ran" fired and gave a valid model, but has nothing that it could be compared with."""
-    reason: str = ""
-    details: tuple[str, ...] = ()
-    trials: int = 0
-
-    def __str__(self) -> str:
-        if self.status in (PROVED, RAN):
-            return f"{self.status:9}{self.rule}: {self.reason or counted(self.trials, 'trial')}"
-        first, *rest = self.reason.splitlines()
-        return "\n  ".join([f"{self.status.upper():9}{self.rule} ({self.place}): {first}", *rest, *self.details])
+RIGHT, BROKEN_FORWARD, WRONG_GRADIENT, UNVERIFIED = "right", "broken forward model", "wrong gradient", "unverified"
 
 
 @dataclass
 class Findings:
-    verdicts: list[Verdict] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    status: str = RIGHT
+    lines: list[str] = field(default_factory=list)
+    rules: list[str] = field(default_factory=list)
+    """The rule at fault; or the suspects, where it acted inside a body."""
+    node: str | None = None
+    notes: list[str] = field(default_factory=list)
+    """What was taken on trust, or could not be decided."""
 
-    @property
-    def passed(self) -> bool:
-        return not self.errors and all(verdict.status in (PROVED, RAN) for verdict in self.verdicts)
+    def __str__(self) -> str:
+        head = f"{'ok' if self.status == RIGHT else self.status}: {self.lines[0]}"
+        return "\n".join([head, *(f"  {line}" for line in self.lines[1:]), *(f"note: {note}" for note in self.notes)])
 
-    def extend(self, other: Findings) -> None:
-        """A rule that fails in another file's example has failed."""
-        known = {(verdict.rule, verdict.place): verdict for verdict in self.verdicts}
-        for verdict in other.verdicts:
-            if (key := (verdict.rule, verdict.place)) not in known or known[key].status != FAILED:
-                known[key] = verdict
-        self.verdicts = list(known.values())
-        self.errors += other.errors
-        self.warnings += other.warnings
 
-    def summary(self) -> str:
-        counts = collections.Counter(verdict.status for verdict in self.verdicts)
-        labels = {PROVED: "proved", RAN: "ran with nothing to compare", UNPROVED: "unproved", FAILED: "failed"}
-        parts = [f"{counts[status]} {label}" for status, label in labels.items() if counts[status]]
-        parts += [
-            counted(len(found), noun) for found, noun in ((self.errors, "error"), (self.warnings, "warning")) if found
-        ]
-        return f"{counted(len(self.verdicts), 'rule')}{': ' * bool(parts)}{', '.join(parts)}"
+class Found(Exception):
+    """Ends the search at the first fault."""
+
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+
+
+def model_node(engine: Engine, node: ir.Node) -> ir.Node:
+    """The model's own node, for which this one may have been emitted."""
+    return list(engine.origins[node].lineage())[-1].node if node in engine.origins else node
+
+
+def place(engine: Engine, node: ir.Node) -> str:
+    own = model_node(engine, node)
+    inner = f", in the {node.op_type} that a rule made of it" if own.op_type != node.op_type else ""
+    return f"node {describe(own)} ({schemas.operator_text(own.domain, own.op_type)}{inner})"
+
+
+def broken_forward(engine: Engine, node: ir.Node, what: str, *details: str) -> Found:
+    lines = [f"{place(engine, node)} {what}", *details]
+    return Found(Findings(BROKEN_FORWARD, lines, [], describe(model_node(engine, node))))
+
+
+def wrong_gradient(
+    engine: Engine, rules: Iterable[Rule | None], node: ir.Node | None, what: str, *details: str
+) -> Found:
+    """Of several rules that acted together, the user's are suspected alone: the bundled ones have been proved."""
+    acting = list(dict.fromkeys(filter(None, rules)))
+    suspects = [rule for rule in acting if not rule.bundled] or acting
+    names = [rule.name for rule in suspects]
+    if len(suspects) == 1:
+        who = f"rule {names[0]} ({suspects[0].syntax.span})"
+    else:
+        who = f"one of the rules {listed(names, 8)}" if suspects else "rewriter itself, not a rule,"
+    lines = [f"{who} {what}" + (f" at {place(engine, node)}" if node else ""), *details]
+    return Found(Findings(WRONG_GRADIENT, lines, names, describe(model_node(engine, node)) if node else None))

@@ -2,8 +2,8 @@ import csv
 
 from support import ROOT, SHARED, command, needs_shared, rules_file
 
-from rewriter.compiler.library import Library
-from rewriter.graph import schemas
+from rewriter.ir import schemas
+from rewriter.lang.library import Library
 from rewriter.tools import catalog
 
 # BitCast reads bits, which have no derivative. Markers that rules emit are rewritten before anything runs.

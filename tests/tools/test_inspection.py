@@ -7,7 +7,7 @@ import onnx
 import pytest
 from support import SHARED, command, model, needs_shared, normal
 
-from rewriter.graph import protos
+from rewriter.io import protos
 from rewriter.pipeline.options import Options
 from rewriter.tools.inspection import inspect_model
 

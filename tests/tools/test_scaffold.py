@@ -5,9 +5,9 @@ import pytest
 from support import command, model, normal, rules_file
 
 import rewriter
-from rewriter.compiler.library import Library
-from rewriter.diagnostics import RewriterError, Source
-from rewriter.graph import schemas
+from rewriter.base.diagnostics import RewriterError, Source
+from rewriter.ir import schemas
+from rewriter.lang.library import Library
 from rewriter.tools import catalog, scaffold
 
 

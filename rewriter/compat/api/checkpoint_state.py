@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.base.diagnostics import suggestion
 from rewriter.compat import checkpoint_file
 from rewriter.compat.errors import UnknownName, WrongType, WrongValue
 from rewriter.compat.store import Store
-from rewriter.diagnostics import suggestion
 
 Property = int | float | str
 

@@ -12,12 +12,12 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
+from rewriter.base.diagnostics import counted, listed
 from rewriter.compat import graphs, training_model
 from rewriter.compat.api.checkpoint_state import CheckpointState, store_of
 from rewriter.compat.errors import TrainingError, WrongValue, as_training_error
 from rewriter.compat.store import Link, as_array
-from rewriter.diagnostics import counted, listed
-from rewriter.training import batches
+from rewriter.data import batches
 from rewriter.training.runtime import Runtime
 
 AnyPath = str | os.PathLike[str]

@@ -7,13 +7,13 @@ import os
 
 import numpy as np
 
+from rewriter.base.diagnostics import listed
 from rewriter.compat import optimizer_model
 from rewriter.compat.api.checkpoint_state import as_float32
 from rewriter.compat.api.module import Module
 from rewriter.compat.checkpoint_file import Group
 from rewriter.compat.errors import TrainingError, WrongType, WrongValue, as_training_error
 from rewriter.compat.store import GROUP, moments_of
-from rewriter.diagnostics import listed
 from rewriter.training.schedule import Schedule
 
 

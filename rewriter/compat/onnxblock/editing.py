@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from rewriter.base.diagnostics import suggestion
 from rewriter.compat import graphs
 from rewriter.compat.errors import TrainingError, UnknownName
-from rewriter.diagnostics import suggestion
 
 DOMAIN = "onnxblock"
 """The nodes of this domain stand for rules in losses.rules."""

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 import onnx
 
 from rewriter.compat.errors import TrainingError, as_training_error
-from rewriter.verify.execution import kernel_library
+from rewriter.runtime.execution import kernel_library
 
 _OPSET = 21  # what onnxruntime-training's onnx gave by default; today's default is too new for any runtime
 _current: ContextVar[ModelAccessor | None] = ContextVar("onnxblock", default=None)

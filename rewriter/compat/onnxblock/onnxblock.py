@@ -7,11 +7,11 @@ from typing import Any
 
 import onnx
 
+from rewriter.base.diagnostics import listed, suggestion
 from rewriter.compat import graphs, training_model
 from rewriter.compat.errors import TrainingError, UnknownName
 from rewriter.compat.onnxblock import editing
 from rewriter.compat.onnxblock.blocks import Block
-from rewriter.diagnostics import listed, suggestion
 
 Parameters = tuple[list[onnx.TensorProto], list[onnx.TensorProto]]
 

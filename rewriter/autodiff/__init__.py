@@ -1,1 +1,0 @@
-"""Differentiation. It holds no formula: those are rules."""

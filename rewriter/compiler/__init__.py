@@ -1,1 +1,0 @@
-"""From syntax trees to matchers and onnxscript trace functions."""

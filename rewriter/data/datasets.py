@@ -1,0 +1,184 @@
+"""A data set in memory, from an `.npz` or a CSV file, and its division into batches."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import math
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rewriter.base.diagnostics import DataError, RewriterError, counted, listed
+from rewriter.base.files import PathLike
+from rewriter.data import batches, columns, tables
+from rewriter.data.batches import Input
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass
+class Dataset:
+    arrays: Arrays
+    axes: dict[str, int]
+    """For each array that has a row for each example, the axis of those. The others go with every batch."""
+    fixed: int | None = None
+    """The only batch size that the model takes, if there is one."""
+    notes: list[str] = field(default_factory=list)
+    layout: list[object] | None = None
+    """That of the table which it came from, if any."""
+    classes: tables.Classes = field(default_factory=dict)
+
+    @property
+    def rows(self) -> int:
+        return next((self.arrays[name].shape[axis] for name, axis in self.axes.items()), 1)
+
+    def batch(self, indices: np.ndarray) -> Arrays:
+        return {n: a.take(indices, self.axes[n]) if n in self.axes else a for n, a in self.arrays.items()}
+
+    def parts(self, size: int, order: np.ndarray | None = None) -> list[np.ndarray]:
+        """The rows of each batch. The last batch is smaller or, if the model cannot take that, left out."""
+        order = np.arange(self.rows) if order is None else order
+        end = len(order) - len(order) % size if self.fixed else len(order)
+        return [order[start : start + size] for start in range(0, end, size)]
+
+    def batches(self, size: int, order: np.ndarray | None = None) -> Iterator[Arrays]:
+        return map(self.batch, self.parts(size, order))
+
+    def split(self, share: float, seed: int) -> tuple[Dataset, Dataset]:
+        """The rest, and that share of the rows."""
+        least = self.fixed or 1
+        count, order = max(least, round(self.rows * share / least) * least), shuffled(self.rows, seed, 0)
+        if self.rows - count < least:
+            raise DataError(f"{counted(self.rows, 'row')} of data are too few to set {share:g} of them aside")
+        rest, aside = (self.batch(np.sort(part)) for part in (order[count:], order[:count]))
+        return dataclasses.replace(self, arrays=rest), dataclasses.replace(self, arrays=aside)
+
+    def digest(self) -> str:
+        total = hashlib.sha256()
+        for name, array in sorted(self.arrays.items()):
+            total.update(f"{name}{array.shape}".encode())
+            total.update(array.reshape(-1).view(np.uint8).data)
+        return total.hexdigest()
+
+
+def shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
+    """numpy promises the same raw bits in every release, but not the same permutations."""
+    return np.argsort(np.random.PCG64([seed, epoch]).random_raw(rows), kind="stable")
+
+
+def read_for(
+    inputs: Sequence[Input],
+    path: PathLike,
+    label: str | Sequence[str] | None = None,
+    decimal: str | None = None,
+    classes: tables.Classes | None = None,
+) -> Dataset:
+    """The data in a file, checked against the inputs of a trainer."""
+    notes: list[str] = []
+    labels = [label] if isinstance(label, str) else list(label or ())
+    required = [spec for spec in inputs if spec.default is None]
+    if _is_zip(path):
+        found = _read_npz(path, inputs, labels, notes)
+    else:
+        names = labels or [columns.label_input(required, ()).name, *columns.USUAL_LABELS]
+        table = tables.read(path, names, decimal, classes)
+        found = columns.arrays(table, required, labels, notes)
+        read = Dataset(found, dict.fromkeys(found, 0), notes=notes, layout=columns.layout(table, names))
+        read.classes = {tables.folded(table.columns[column]): words for column, words in table.classes.items()}
+        return _checked(path, read, required)
+    given = [spec for spec in inputs if spec.name in found]
+    return _checked(path, Dataset(found, _row_axes(found, given), notes=notes), given)
+
+
+def _is_zip(path: PathLike) -> bool:
+    try:
+        with open(path, "rb") as stream:
+            start = stream.read(6)
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from None
+    if start == b"\x93NUMPY":
+        raise DataError(f"{path} holds one array with no name; save the arrays with numpy.savez, keyed by input")
+    return start.startswith((b"PK\x03\x04", b"PK\x05\x06")) or str(path).lower().endswith(".npz")
+
+
+def _read_npz(path: PathLike, inputs: Sequence[Input], labels: list[str], notes: list[str]) -> Arrays:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if "[Content_Types].xml" in archive.namelist() or "mimetype" in archive.namelist():
+                raise DataError(f"{path} is a spreadsheet; save it as CSV")
+        with np.load(path, allow_pickle=False) as stored:
+            keys = {key: key for key in stored.files}
+            if labels and labels[0] in keys:
+                keys[columns.label_input(inputs, labels).name] = keys.pop(labels[0])
+            if any(spec.name not in keys and spec.default is None for spec in inputs):
+                batches.check_names(inputs, list(keys), str(path))
+            found = {spec.name: stored[keys.pop(spec.name)] for spec in inputs if spec.name in keys}
+    except (RewriterError, MemoryError):
+        raise
+    except Exception as error:  # zipfile, zlib and numpy raise many kinds
+        hint = "save arrays of numbers, not of objects" if "pickle" in str(error) else "it is damaged, or no .npz"
+        raise DataError(f"cannot read {path}: {hint} ({error})") from None
+    if keys:
+        notes.append(f"these arrays are named after no input, and are left out: {listed(list(keys))}")
+    for spec in (spec for spec in inputs if spec.name in found):
+        try:
+            found[spec.name] = array = _with_unit_axes(spec, batches.converted(spec, found[spec.name]))
+        except RewriterError as error:
+            raise DataError(f"{path}: {error}") from None
+        for place in np.argwhere(np.isnan(array))[:1].tolist() if array.dtype.kind == "f" else ():
+            notes.append(f"{spec.name!r} holds NaN, first at {place}; each batch with one will be skipped")
+    return found
+
+
+def _with_unit_axes(spec: Input, array: np.ndarray) -> np.ndarray:
+    """One number a row may come as [rows] or as [rows, 1]."""
+    if spec.shape and array.ndim and math.prod(array.shape[1:]) == 1 and all(size == 1 for size in spec.shape[1:]):
+        return array.reshape(len(array), *[1] * (len(spec.shape) - 1))
+    return array
+
+
+def _row_axes(arrays: Arrays, inputs: Sequence[Input]) -> dict[str, int]:
+    """The first axis, unless another is named for the batch. An array of just its input's fixed shape has none.
+
+    Where the model gives its inputs different lengths, as a detector does to images and boxes, rows do not
+    correspond. Then no array has such an axis, and the file is one batch.
+    """
+    axes = {}
+    for spec in inputs:
+        named = [i for i, size in enumerate(spec.shape or ()) if isinstance(size, str) and "batch" in size.lower()]
+        if arrays[spec.name].ndim > max(named[:1], default=0):
+            axes[spec.name] = named[0] if named else 0
+    specs = [spec for spec in inputs if spec.name in axes]
+    counts = {spec.name: arrays[spec.name].shape[axes[spec.name]] for spec in specs}
+    if len(set(counts.values())) < 2:
+        return axes
+    stated = {spec.name: spec.shape[axes[spec.name]] if spec.shape else None for spec in specs}
+    lead = stated[specs[0].name]
+    if specs[0].shape != arrays[specs[0].name].shape:
+        specs = [spec for spec in specs if spec.shape != arrays[spec.name].shape or stated[spec.name] == lead]
+    odd = [spec for spec in specs if counts[spec.name] != counts[specs[0].name]]
+    if odd and all(not spec.is_label and stated[spec.name] not in (None, lead) for spec in odd):
+        return {}
+    return {spec.name: axes[spec.name] for spec in specs}
+
+
+def _checked(path: PathLike, data: Dataset, inputs: Sequence[Input]) -> Dataset:
+    counts = {name: data.arrays[name].shape[axis] for name, axis in data.axes.items()}
+    if len(set(counts.values())) > 1:
+        shown = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
+        raise DataError(f"the arrays in {path} must have as many rows each, but {shown}")
+    sizes = (spec.shape[data.axes[spec.name]] for spec in inputs if spec.shape and spec.name in data.axes)
+    data.fixed = next((size for size in sizes if isinstance(size, int)), None) if data.axes else 1
+    if not data.axes:
+        data.notes.append(f"the arrays in {path} have no rows in common, so the whole file is one batch")
+    if data.rows < (data.fixed or 1):
+        raise DataError(f"{path} has {counted(data.rows, 'row')}, but one batch needs {data.fixed or 1}")
+    try:
+        batches.checked(inputs, data.batch(np.arange(data.fixed or min(data.rows, 2))))
+    except RewriterError as error:
+        shapes = ", ".join(f"{name} is {list(array.shape)}" for name, array in data.arrays.items())
+        raise DataError(f"in a batch from {path}, {error}; in the whole file, {shapes}") from None
+    return data

@@ -1,1 +1,0 @@
-"""ONNX graphs: schemas, shapes, building, loading and saving."""

@@ -1,0 +1,71 @@
+"""Opens a model, without changing the caller's and without reading external weights."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from rewriter.base.diagnostics import ModelError
+from rewriter.io import formats, slots, tensors
+from rewriter.io.payloads import Payloads
+from rewriter.io.saving import SOURCES, root_cause
+from rewriter.io.structure import Survey
+from rewriter.ir import ordering
+
+ModelLike = str | os.PathLike[str] | onnx.ModelProto | ir.Model
+
+NODES = "rewriter.nodes"
+"""The key in a loaded model's `meta` of the number of its nodes once its functions are expanded."""
+TRAINING_INFO = "training_info"
+"""The key of its `TrainingInfoProto`s, for which onnx_ir has no place."""
+_MOST_COPIED = 4096  # bytes of a Constant node
+
+
+def load(model: ModelLike) -> ir.Model:
+    """A private, well-formed copy of the model, with its nodes in dependency order.
+
+    Sparse tensors come dense, and external ones as `tensors.Streamed`. An `ir.Model` shares its tensors' data.
+    """
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    survey = Survey(payloads := Payloads(path))
+    try:
+        proto = formats.read(path) if path else _private_message(model, payloads)
+        survey.check(proto)
+        loaded = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        raise ModelError(f"the model is not valid: {str(root_cause(error))[:300]}") from None
+    except MemoryError:
+        raise ModelError("there is not enough memory to load the model; store its weights as external data") from None
+    payloads.bind(loaded)
+    if not survey.in_order:
+        for graph in (loaded.graph, *(function.graph for function in loaded.functions.values())):
+            ordering.sort(graph)
+    inherited = model.meta if isinstance(model, ir.Model) else {}
+    loaded.meta[SOURCES] = [*inherited.get(SOURCES, ()), *([os.path.abspath(path)] if path else []), *payloads.files]
+    loaded.meta[TRAINING_INFO] = [*inherited.get(TRAINING_INFO, ()), *proto.training_info]
+    loaded.meta[NODES] = survey.nodes
+    return loaded
+
+
+def _private_message(model: object, payloads: Payloads) -> onnx.ModelProto:
+    if isinstance(model, onnx.ModelProto):  # the caller may change it before the result is saved
+        proto = onnx.ModelProto()
+        proto.CopyFrom(model)
+        return proto
+    if not isinstance(model, ir.Model):
+        raise ModelError(f"a model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model).__name__}")
+    for name, value in model.graph.initializers.items():
+        if value.const_value is None:
+            raise ModelError(f"the initializer {name!r} has no value")
+    stand_ins = {}
+    for slot in slots.all_slots(model):
+        tensor = slot.tensor
+        if tensor.dtype is ir.DataType.STRING:
+            stand_ins[slot] = tensors.alias(tensor)
+        elif not slot.attribute or isinstance(tensor, ir.ExternalTensor) or tensor.nbytes > _MOST_COPIED:
+            stand_ins[slot] = payloads.lend(tensor)
+    with slots.standing_in(stand_ins):
+        return ir.serde.serialize_model(model)

@@ -1,0 +1,145 @@
+"""Stored tensors that are read a piece at a time, so that a model's size does not decide the memory needed."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from rewriter.base.diagnostics import FileError
+
+PIECE = 1 << 22
+"""The most bytes that are read at once. Every element's width divides it."""
+
+Pieces = Iterable[bytes | memoryview]
+
+
+def byte_count(dtype: ir.DataType, shape: Iterable[int]) -> int:
+    return -(-math.prod(shape) * dtype.bitwidth // 8)
+
+
+class Streamed(ir.LazyTensor):
+    """A tensor whose little-endian bytes `read` gives anew each time. It keeps none of them."""
+
+    def __init__(self, dtype: ir.DataType, shape: Iterable[Any], read: Callable[[], Pieces]) -> None:
+        super().__init__(self._whole, dtype, ir.Shape(list(shape), frozen=True))
+        self.read = read
+
+    def _whole(self) -> Any:
+        data, shape = self.tobytes(), self.shape.numpy()
+        if self.dtype.bitwidth % 8:
+            return ir.TensorProtoTensor(onnx.TensorProto(data_type=self.dtype.value, dims=shape, raw_data=data))
+        return ir.Tensor(np.frombuffer(data, self.dtype.numpy().newbyteorder("<")).reshape(shape), self.dtype)
+
+    def tobytes(self) -> bytes:
+        return b"".join(self.read())
+
+    def tofile(self, file: Any) -> None:
+        for piece in self.read():
+            file.write(piece)
+
+    def __repr__(self) -> str:
+        return f"Streamed({self.dtype.name}, {self.shape}, name={self.name!r})"
+
+
+def pieces(tensor: Any) -> Pieces:
+    """The bytes of any tensor of numbers, in pieces that hold whole elements."""
+    while isinstance(tensor, ir.LazyTensor) and not isinstance(tensor, Streamed):
+        tensor = tensor.raw()
+    if isinstance(tensor, Streamed):
+        return tensor.read()
+    if isinstance(tensor, ir.ExternalTensor):
+        return in_file(tensor.path, tensor.offset or 0, tensor.dtype, tensor.shape).read()
+    if isinstance(tensor, ir.Tensor) and isinstance(tensor.raw, np.ndarray) and tensor.dtype.bitwidth % 8 == 0:
+        return _array_pieces(tensor.numpy())
+    data = memoryview(tensor.tobytes())
+    return (data[start : start + PIECE] for start in range(0, len(data), PIECE))
+
+
+def _array_pieces(array: np.ndarray) -> Iterator[bytes]:
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    step = PIECE // array.itemsize
+    for start in range(0, array.size, step):
+        yield flat[start : start + step].astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+
+
+def arrays(tensor: Any) -> Iterator[np.ndarray]:
+    """The elements of a tensor whose type is a byte or wider, as flat arrays."""
+    return (np.frombuffer(piece, tensor.dtype.numpy().newbyteorder("<")) for piece in pieces(tensor))
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def in_file(path: str | os.PathLike[str], offset: int, dtype: ir.DataType, shape: Iterable[Any]) -> Streamed:
+    """A tensor that lies in a file. Reading it fails if the file has changed since this call."""
+    path, shape = os.path.abspath(path), list(shape)
+    expected, size = _identity(os.stat(path)), byte_count(dtype, shape)
+
+    def read() -> Iterator[bytes]:
+        try:
+            with open(path, "rb") as stream:
+                stream.seek(offset)
+                for start in range(0, size, PIECE):
+                    piece = stream.read(wanted := min(PIECE, size - start))
+                    if len(piece) < wanted or _identity(os.fstat(stream.fileno())) != expected:
+                        raise FileError(f"{path} has changed since it was opened; start again")
+                    yield piece
+        except OSError as error:
+            raise FileError(f"cannot read the weights in {path}: {error.strerror or error}") from None
+
+    return Streamed(dtype, shape, read)
+
+
+def alias(tensor: Any) -> Any:
+    """The same data in a tensor of its own. An initializer gives its name to its tensor, so two cannot share one."""
+    if tensor.dtype is ir.DataType.STRING:
+        return ir.StringTensor(list(tensor.numpy().ravel()), shape=ir.Shape(tensor.shape.numpy()))
+    return Streamed(tensor.dtype, tensor.shape, functools.partial(pieces, tensor))
+
+
+def converted(tensor: Any, dtype: ir.DataType) -> Any:
+    """The same numbers in another float type."""
+    if tensor.dtype is dtype:
+        return alias(tensor)
+    kind = dtype.numpy().newbyteorder("<")
+    return Streamed(dtype, tensor.shape, lambda: (array.astype(kind).tobytes() for array in arrays(tensor)))
+
+
+def filled(shape: Iterable[Any], dtype: ir.DataType, value: float = 0) -> Streamed:
+    """A tensor that holds one number everywhere."""
+    shape = list(shape)
+    element, size = np.array(value, dtype.numpy().newbyteorder("<")).tobytes(), byte_count(dtype, shape)
+
+    def read() -> Iterator[bytes]:
+        piece = element * (min(PIECE, size) // len(element))
+        return (piece[: size - start] for start in range(0, size, PIECE))
+
+    return Streamed(dtype, shape, read)
+
+
+def scattered(shape: Sequence[int], dtype: ir.DataType, places: np.ndarray, values: np.ndarray) -> Streamed:
+    """Zeros, but for `values` at the ascending flat indices `places`."""
+    kind = dtype.numpy().newbyteorder("<")
+    size, step = math.prod(shape), PIECE // kind.itemsize
+
+    def read() -> Iterator[bytes]:
+        for start in range(0, size, step):
+            piece = np.zeros(min(step, size - start), kind)
+            within = slice(*np.searchsorted(places, [start, start + step]))
+            piece[places[within] - start] = values[within]
+            yield piece.tobytes()
+
+    return Streamed(dtype, shape, read)
+
+
+def wrapped(given: Any) -> Any:
+    """An onnx_ir tensor, from one or from an array."""
+    return given if hasattr(given, "metadata_props") else ir.Tensor(np.asarray(given))

@@ -1,0 +1,1 @@
+"""A model while it is rewritten: schemas, facts, symbolic sizes, inference and the builder."""

@@ -1,0 +1,125 @@
+"""Dependency order: walking it, and putting a rewritten graph back into it."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterable
+
+import onnx_ir as ir
+
+from rewriter.base.diagnostics import ModelError, listed
+from rewriter.ir.program import Program, describe, subgraphs
+
+
+def captured(node: ir.Node) -> list[ir.Value]:
+    """The outer tensors that a node's bodies read."""
+    found: dict[ir.Value, None] = {}
+    for body in subgraphs(node):
+        reads = functools.cache(operands)
+        inner = ancestors(body, body.outputs, reads=reads)
+        read = (*body.outputs, *(value for member in inner for value in reads(member)))
+        found.update(dict.fromkeys(value for value in read if value.graph is not body))
+    return list(found)
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """All that a node reads."""
+    inputs = [value for value in node.inputs if value is not None]
+    return inputs + captured(node) if subgraphs(node) else inputs
+
+
+def ancestors(
+    graph: ir.Graph | None,
+    values: Iterable[ir.Value],
+    cut: Collection[ir.Value] = (),
+    reads: Callable[[ir.Node], list[ir.Value]] = operands,
+) -> list[ir.Node]:
+    """The nodes of `graph` that `values` depend on, producers first. The walk does not pass `cut`."""
+    order: list[ir.Node] = []
+    finished: dict[ir.Node, bool] = {}
+    path: list[ir.Node] = []
+    pending = [iter(values)]
+    while pending:
+        for value in pending[-1]:
+            node = value.producer()
+            if node is None or finished.get(node) or node.graph is not graph or value in cut:
+                continue
+            if node in finished:
+                cycle = [describe(member) for member in path[path.index(node) :]]
+                raise ModelError(f"the graph has a cycle, through {listed(cycle)}; ONNX graphs may not have one")
+            finished[node] = False
+            path.append(node)
+            pending.append(iter(reads(node)))
+            break
+        else:
+            pending.pop()
+            if path:
+                finished[path[-1]] = True
+                order.append(path.pop())
+    return order
+
+
+def arrange(graph: ir.Graph, order: list[ir.Node]) -> None:
+    """Make `order` the graph's nodes, and drop the others."""
+    if len(order) == len(graph) and all(a is b for a, b in zip(order, graph)):
+        return
+    kept = set(order)
+    dropped = [node for node in graph if node not in kept]
+    for node in dropped:
+        _detach(node)
+    graph.remove(dropped)
+    present = iter(graph)  # the nodes that already follow one another can stay
+    moved = list(itertools.dropwhile(lambda node: node in present, order))
+    graph.remove(moved)
+    graph.extend(moved)
+
+
+def _detach(node: ir.Node) -> None:
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)
+    for body in subgraphs(node):
+        for inner in body:
+            _detach(inner)
+
+
+def _leaves_last(order: list[ir.Node], reads: Callable[[ir.Node], list[ir.Value]]) -> list[ir.Node]:
+    """Put the nodes that nothing reads at the end, the shallowest last.
+
+    onnxruntime starts from the last such node of the file and runs only what each needs. In this order it finishes
+    one layer's gradients, and frees that layer's activations, before it turns to the layer below.
+    """
+    depths: dict[ir.Node | None, int] = {}
+    readers: collections.Counter[ir.Node | None] = collections.Counter()
+    for node in order:
+        producers = [value.producer() for value in reads(node)]
+        readers.update(producers)
+        depths[node] = 1 + max((depths.get(producer, 0) for producer in producers), default=0)
+    last = []
+    for leaf in sorted((node for node in order if not readers[node]), key=lambda node: -depths[node]):
+        source = leaf.inputs[0].producer() if leaf.op_type == "Identity" and leaf.inputs[0] else None
+        if source is not None and source in depths and readers[source] == 1:  # the runtime drops the Identity
+            last.append(source)
+        last.append(leaf)
+    moved = set(last)
+    return [node for node in order if node not in moved] + last
+
+
+def settle(program: Program, graph: ir.Graph, keep: Iterable[ir.Value] = ()) -> None:
+    """Sort a graph and its bodies, and drop what neither an output nor `keep` needs."""
+    reads = functools.cache(operands)
+    needed = set(ancestors(graph, [*graph.outputs, *keep], reads=reads))
+    order = ancestors(graph, (node.outputs[0] for node in graph if node in needed), reads=reads)  # as it was, if it can
+    arrange(graph, _leaves_last(order, reads))
+    for node in order:
+        for body in subgraphs(node):
+            settle(program, body, [value for value in keep if value.graph is body])
+
+
+def sort(graph: ir.Graph) -> None:
+    """Put a graph and its bodies in dependency order, keeping every node."""
+    arrange(graph, ancestors(graph, [value for node in graph for value in node.outputs[:1]]))
+    for node in graph:
+        for body in subgraphs(node) if node.attributes else ():
+            sort(body)

@@ -1,0 +1,69 @@
+"""Finds rule files and decodes them, however an editor saved them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from rewriter.base.charsets import encoding_of
+from rewriter.base.diagnostics import FileError, RuleError, Source, Span
+
+LARGEST_FILE = 1 << 20
+_COMMENT_OR_CODE = re.compile(r'#.*|"(?:\\.|[^"\\\n])*"?|[^#"]+')
+
+
+def read_sources(paths: Iterable[str | os.PathLike[str] | Source]) -> list[Source]:
+    """Read each file, and each `.rules` file under each folder, once. A `Source` is passed on as it is."""
+    files: dict[Path | Source, Path | Source] = {}
+    for path in paths:
+        if isinstance(path, Source):
+            files[path] = path
+        else:
+            for file in _files_at(Path(path)):
+                files.setdefault(Path(os.path.realpath(file)), file)
+    return [file if isinstance(file, Source) else _read(file) for file in files.values()]
+
+
+def _files_at(path: Path) -> list[Path]:
+    if not os.path.isdir(path):
+        return [path]
+    found = (p for p in path.rglob("*") if p.suffix.lower() == ".rules" and not p.name.startswith("."))
+    if files := sorted(file for file in found if not file.is_dir()):
+        return files
+    raise FileError(f"the folder {path} holds no .rules file")
+
+
+def _read(path: Path) -> Source:
+    if path.suffix.lower() == ".onnx":
+        raise FileError(f"{path} is a model, not a rule file; to check a model's gradients, use `rewriter verify`")
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise FileError(f"cannot read the rule file {path}: {error.strerror}") from None
+    if len(data) > LARGEST_FILE:
+        raise FileError(f"{path} is larger than the limit of {LARGEST_FILE >> 20} MiB for a rule file; split it")
+    return decode(str(path), data)
+
+
+def decode(path: str, data: bytes) -> Source:
+    encoding = encoding_of(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode(encoding, "replace")
+        # A comment saved in a legacy code page is harmless; anywhere else the bytes would be misread.
+        source = _source(path, text)
+        for part in _COMMENT_OR_CODE.finditer(source.text):
+            if not part[0].startswith("#") and (column := part[0].find("\ufffd")) >= 0:
+                span = Span(source, part.start() + column, part.start() + column + 1)
+                raise RuleError(span, "this is not UTF-8 or UTF-16 text", "save the file as UTF-8") from None
+    return _source(path, text)
+
+
+def _source(path: str, text: str) -> Source:
+    """DOS tools end a file with Ctrl-Z."""
+    lines = text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\r\n", "\n").replace("\r\n", "\n")
+    return Source(path, lines.replace("\r", "\n"))

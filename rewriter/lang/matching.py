@@ -1,0 +1,237 @@
+"""Matches a pattern against a node. A failed match says which part of the pattern failed, and why."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from rewriter.base.diagnostics import Span
+from rewriter.ir import inference, schemas
+from rewriter.ir.literals import shown
+from rewriter.ir.schemas import Signature, attribute_value, operator_text
+from rewriter.lang import builtins, tree
+from rewriter.lang.context import Bindings, Context
+
+ANY_OPERATOR = "AnyOp"
+Edge = tuple[ir.Node, int]
+
+
+class Mismatch(NamedTuple):
+    span: Span
+    reason: str
+    elsewhere: bool = False
+    """Whether the rule is for another input of the node, so that the reason says nothing about the rule."""
+
+
+class NamedArguments(dict[str, Any]):
+    """What `...name` binds, and `...name` passes on."""
+
+
+@dataclass
+class Found:
+    bindings: Bindings = field(default_factory=dict)
+    focus: Edge | None = None
+    """The input that `@` marks."""
+    leaves: list[Edge] = field(default_factory=list)
+    """The inputs of inner nodes at which the pattern ends, on the way from the root to the focus or beside it."""
+    inner: list[ir.Node] = field(default_factory=list)
+    outputs: list[tuple[ir.Node, tuple[tree.Name, ...]]] = field(default_factory=list)
+
+    def bind_outputs(self, op: Context) -> None:
+        """Give nodes the optional outputs that the pattern names and they lack. Only a rule that fires may."""
+        for node, names in self.outputs:
+            if op.program.extend_outputs(node, len(names)):
+                inference.infer(op.program, node, only_new=True)
+            self.bindings.update((name.text, value) for name, value in zip(names, node.outputs))
+
+
+@functools.cache
+def _operator_id(text: str) -> schemas.OperatorId:
+    return schemas.operator_id(text)
+
+
+def has_focus(pattern: tree.Pattern) -> bool:
+    if type(pattern) is tree.NodePattern:
+        return any(map(has_focus, pattern.inputs)) or any(has_focus(named.pattern) for named in pattern.named)
+    return isinstance(pattern, tree.Capture) and pattern.focus
+
+
+def match_node(
+    op: Context, pattern: tree.NodePattern, node: ir.Node, found: Found, edge: int | None = None
+) -> Mismatch | None:
+    """With `edge`, the focus must be at that input of `node`, or under it."""
+    identity = (node.domain, node.op_type)
+    for name in pattern.operators:
+        if _operator_id(name.text) == identity or name.text == ANY_OPERATOR:
+            break
+    else:
+        return Mismatch(pattern.span, f"the operator is {operator_text(*identity)}")
+    signature, inputs = op.program.signature(node), node.inputs
+    placed = _place(pattern, inputs, edge, found)
+    if isinstance(placed, Mismatch):
+        return placed
+    by_name = {}
+    for named in pattern.named:
+        if (index := signature.position(named.name)) is not None:
+            placed[index], by_name[index] = named.pattern, True
+        elif failure := _match_attribute(named, node, signature, found):
+            return failure
+    if edge is not None and not (edge in placed and has_focus(placed[edge])):
+        return Mismatch(pattern.span, f"its '@' is not at input {edge}", elsewhere=True)
+    for index, part in placed.items():
+        if type(part) is tree.Capture and part.rest:
+            continue
+        if failure := _match_input(op, part, node, index, found, index in by_name):
+            return failure
+    if edge is None:
+        found.leaves += [(node, i) for i in range(len(inputs)) if not isinstance(placed.get(i), tree.NodePattern)]
+    return _match_others(pattern, node, signature, placed, found) or _match_outputs(pattern, node, signature, found)
+
+
+def _place(
+    pattern: tree.NodePattern, inputs: Any, edge: int | None, found: Found
+) -> dict[int, tree.Pattern] | Mismatch:
+    """Which part of the pattern stands at which input."""
+    parts = pattern.inputs
+    rests = [i for i, part in enumerate(parts) if type(part) is tree.Capture and part.rest]
+    if not rests:
+        return dict(enumerate(parts))
+    spare = len(inputs) - len(parts) + len(rests)
+    lengths = [spare]
+    if len(rests) == 2:  # the focus stands between them, and that fixes both
+        anchor = next((i for i, part in enumerate(parts) if has_focus(part)), 0)
+        lengths = [(edge or 0) - anchor + 1]
+        lengths.append(spare - lengths[0])
+    if min(lengths) < 0:
+        return Mismatch(pattern.span, "the node has too few inputs")
+    placed: dict[int, tree.Pattern] = {}
+    for position, part in enumerate(parts):
+        start, count = len(placed), lengths[rests.index(position)] if position in rests else 1
+        placed.update(dict.fromkeys(range(start, start + count), part))
+        if isinstance(part, tree.Capture) and part.rest and part.name != "_":
+            found.bindings[part.name] = list(inputs[start : start + count])
+    return placed
+
+
+def _bind(capture: tree.Capture | tree.Name, name: str, value: Any, found: Found) -> Mismatch | None:
+    if name != "_" and found.bindings.setdefault(name, value) != value:
+        return Mismatch(capture.span, f"{name} stands twice in the pattern, for different values")
+    return None
+
+
+def _match_input(
+    op: Context, part: tree.Pattern, node: ir.Node, index: int, found: Found, by_name: bool
+) -> Mismatch | None:
+    value = node.inputs[index] if index < len(node.inputs) else None
+    if isinstance(part, tree.OneOf):
+        if any(_holds(op, node, value, literal, by_name) for literal in part.values):
+            return None
+        return Mismatch(part.span, f"input {index} is not the constant {' or '.join(map(shown, part.values))}")
+    if value is None and not (isinstance(part, tree.Capture) and part.optional):
+        return Mismatch(part.span, f"the node has no input {index}")
+    if isinstance(part, tree.Capture):
+        if part.focus:
+            found.focus = node, index
+        bound = (
+            builtins.setting(op, value)
+            if by_name and value is not None and not part.focus and part.name != "_"
+            else value
+        )
+        return _bind(part, part.name, bound, found)
+    assert value is not None
+    return match_value(op, part, value, found)
+
+
+def match_value(op: Context, pattern: tree.NodePattern, value: ir.Value, found: Found) -> Mismatch | None:
+    producer = value.producer()
+    if producer is None:
+        return Mismatch(pattern.span, f"no node makes {value.name!r}")
+    if value.index() and len(pattern.outputs) < 2 and not _has_variadic_outputs(op.program.signature(producer)):
+        return Mismatch(pattern.span, f"{value.name!r} is not its node's first output")
+    if failure := match_node(op, pattern, producer, found):
+        return failure
+    found.inner.append(producer)
+    if not op.transparent(value):
+        return Mismatch(pattern.span, f"{value.name!r} is named by a flag or one of your rules, so it must stay")
+    return None
+
+
+def _holds(op: Context, node: ir.Node, value: ir.Value | None, literal: Any, by_name: bool) -> bool:
+    if value is None or literal is None:
+        return value is None and literal is None
+    fact = op.program.fact(value)
+    entries = literal if isinstance(literal, list) else [literal]
+    if not fact.is_static or fact.shape is None or fact.dtype is None or len(fact.content or ()) != len(entries):
+        return False
+    if isinstance(literal, list):
+        fits = len(fact.shape) == 1
+    else:  # one element counts as a number, unless it raises the rank of the result
+        ranks = (len(op.program.fact(other).shape or ()) for other in node.inputs if other not in (None, value))
+        fits = by_name or len(fact.shape) <= max(ranks, default=0)
+    if not fits or not all(isinstance(entry, int | float) for entry in entries):
+        return False
+    if fact.is_float:
+        with np.errstate(over="ignore"):
+            rounded = np.array(entries, np.float64).astype(fact.dtype.numpy()).astype(np.float64).tolist()
+        entries = [new if (new == 0) == (old == 0) else None for old, new in zip(entries, rounded)]
+    return list(fact.content or ()) == entries
+
+
+def _match_attribute(named: tree.NamedPattern, node: ir.Node, signature: Signature, found: Found) -> Mismatch | None:
+    attribute, part = node.attributes.get(named.name), named.pattern
+    value = signature.default(named.name) if attribute is None else attribute_value(attribute)
+    if isinstance(part, tree.OneOf):
+        if any(value is literal or schemas.same_setting(value, literal) for literal in part.values):
+            return None
+        return Mismatch(part.span, f"{named.name} is {shown(value)}")
+    if not isinstance(part, tree.Capture) or part.focus:
+        return Mismatch(part.span, f"{named.name} is not an input in this opset")
+    if value is None and not part.optional:
+        return Mismatch(part.span, f"the node has no {named.name}; write {named.name}={part.name}? to allow that")
+    return _bind(part, part.name, value, found)
+
+
+def _match_others(
+    pattern: tree.NodePattern, node: ir.Node, signature: Signature, placed: dict[int, tree.Pattern], found: Found
+) -> Mismatch | None:
+    if pattern.others is not None and pattern.others.name is None:
+        return None
+    others = NamedArguments()
+    for index, value in enumerate(node.inputs):
+        if value is not None and index not in placed:
+            formal = signature.formal(index)
+            if pattern.others is None or formal is None or formal.variadic:
+                name = f" ({formal.name})" if formal else ""
+                return Mismatch(pattern.span, f"the pattern does not mention input {index}{name}")
+            others[formal.name] = value
+    for name, attribute in node.attributes.items():
+        if not any(named.name == name for named in pattern.named):
+            others[name] = setting = attribute_value(attribute)
+            if pattern.others is None and not signature.is_default(name, setting):
+                return Mismatch(pattern.span, f"the pattern does not mention {name}={shown(setting)}")
+    if pattern.others is not None and pattern.others.name is not None:
+        found.bindings[pattern.others.name] = others
+    return None
+
+
+def _has_variadic_outputs(signature: Signature) -> bool:
+    return bool(signature.outputs) and signature.outputs[-1].variadic
+
+
+def _match_outputs(pattern: tree.NodePattern, node: ir.Node, signature: Signature, found: Found) -> Mismatch | None:
+    names = pattern.outputs
+    if len(names) == 1 and _has_variadic_outputs(signature) and pattern.operators[0].text != ANY_OPERATOR:
+        return _bind(names[0], names[0].text, list(node.outputs), found)
+    if len(names) > max(len(node.outputs), len(signature.outputs)):
+        return Mismatch(names[-1].span, f"the node has fewer than {len(names)} outputs")
+    for index, name in enumerate(names):
+        value = node.outputs[index] if index < len(node.outputs) and node.outputs[index].name else None
+        if value is None:
+            found.outputs.append((node, names))
+        if failure := _bind(name, name.text, value, found):
+            return failure
+    return None

@@ -1,0 +1,1 @@
+"""What the tensors of a file are: weights, statistics, ties and former names."""

@@ -1,0 +1,1 @@
+"""`rewriter check`: numerical proofs of rules."""

@@ -1,0 +1,92 @@
+"""Finds names that are bound and never used."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator
+
+from rewriter.base.diagnostics import Span
+from rewriter.lang import tree
+from rewriter.lang.rules import GRADIENT, ROLE
+
+Binding = tuple[str, Span]
+
+
+def unused_variables(item: tree.Item) -> list[str]:
+    """A name that starts with an underscore may go unused; so may the one that `@` marks, a loop's, and a part of a
+    list that `let` splits.
+    """
+    found = [binding for part in tree.walk(item) for binding in _unused_in(part)]
+    return [
+        f"{span}: {name} is never used; write _ in its place\n{span.excerpt()}"
+        for name, span in sorted(found, key=lambda binding: binding[1].start)
+        if not name.startswith("_")
+    ]
+
+
+def _unused_in(part: tree.Syntax) -> Iterator[Binding]:
+    match part:
+        case tree.Rule() | tree.Arm():
+            used = _free(part.guard) | _free(part.body)
+            bound = list(_bindings(part.pattern))
+            repeats = collections.Counter(name for name, _ in bound)
+            exempt = {p.name for p in tree.walk(part.pattern) if isinstance(p, tree.Capture) and p.focus}
+            head = part.pattern
+            asks = isinstance(head, tree.NodePattern) and head.operators[0].text in (GRADIENT, ROLE)
+            if asks and isinstance(head, tree.NodePattern) and isinstance(part.body, tree.Stop | tree.Literal):
+                exempt |= {gradient.name for gradient in head.inputs[1:] if isinstance(gradient, tree.Capture)}
+            yield from (b for b in bound if b[0] not in used | exempt and repeats[b[0]] == 1)
+        case tree.Definition():
+            used = _free(part.body).union(*(_free(parameter.value) for parameter in part.parameters))
+            yield from ((p.name, p.span) for p in part.parameters if p.name not in used)
+        case tree.Block() | tree.Comprehension():
+            steps = _steps(part)
+            used = set()
+            for step in reversed(steps):
+                if isinstance(step, tree.Let | tree.Loop):
+                    if isinstance(step, tree.Let) and used.isdisjoint(name.text for name in step.names):
+                        yield from ((name.text, name.span) for name in step.names)
+                    used -= {name.text for name in step.names}
+                used |= _free(step)
+
+
+def _steps(part: tree.Block | tree.Comprehension) -> list[tree.Syntax | None]:
+    return [*part.statements, part.result] if isinstance(part, tree.Block) else [*part.loops, part.guard, part.item]
+
+
+def _bindings(pattern: tree.Pattern) -> Iterator[Binding]:
+    for part in tree.walk(pattern):
+        if isinstance(part, tree.Capture | tree.Others) and part.name:
+            yield part.name, part.span
+        elif isinstance(part, tree.NodePattern):
+            yield from ((name.text, name.span) for name in part.outputs)
+
+
+def _free(part: tree.Syntax | None) -> set[str]:
+    """The names that an expression reads from outside."""
+    if part is None:
+        return set()
+    if isinstance(part, tree.Block | tree.Comprehension):
+        names: set[str] = set()
+        for step in reversed(_steps(part)):
+            if isinstance(step, tree.Let | tree.Loop):
+                names -= {name.text for name in step.names}
+            names |= _free(step)
+        return names
+    names = set().union(*map(_free, tree.children(part)))
+    if isinstance(part, tree.Variable | tree.Call):
+        names.add(part.name)
+    elif isinstance(part, tree.Function):
+        names -= {name.text for name in part.parameters}
+    elif isinstance(part, tree.Arm):
+        names -= {name for name, _ in _bindings(part.pattern)}
+    return names
+
+
+def unused_definitions(items: Iterable[tree.Item]) -> list[str]:
+    items = list(items)
+    used = set().union(
+        *(_free(item) - {item.name} if isinstance(item, tree.Definition) else _free(item) for item in items)
+    )
+    unused = (item for item in items if isinstance(item, tree.Definition) and item.name not in used)
+    return [f"{item.span}: nothing calls {item.name}\n{item.span.excerpt()}" for item in unused]

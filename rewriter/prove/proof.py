@@ -1,0 +1,249 @@
+"""Proves a set of rules: tries their examples, generated ones and borrowed ones, and gives each rule a verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+import onnxruntime
+
+from rewriter.base.diagnostics import RewriterError, RuleError, listed
+from rewriter.io import protos
+from rewriter.ir import schemas
+from rewriter.lang import bundle, tree
+from rewriter.lang.library import bundled_definition
+from rewriter.lang.rules import GRADIENT, ROLE, Rule
+from rewriter.prove import blame, cases, generation
+from rewriter.prove.cases import Case, Setup
+from rewriter.prove.findings import FAILED, RAN, UNPROVED, Findings, Verdict
+from rewriter.prove.trial import FORWARD_ONLY, PROVED, Outcome, Trial, always_fails, exemption
+from rewriter.runtime.execution import CannotRun
+
+_MOST_BORROWED = 40
+_FATAL_ONLY = 4
+_PLUMBING = {("", "Constant"), ("", "Cast")}
+_INEXACT_HINT = 'if it departs from the truth on purpose, say so: rule {} inexact "why": ...'
+
+
+@dataclass
+class Prover:
+    """`rules` are those under check; others may fire, and are blamed if they are at fault."""
+
+    rules: Sequence[Rule]
+    setup: Setup
+    findings: Findings = field(default_factory=Findings)
+    credits: dict[Rule, str] = field(default_factory=dict)
+    witnesses: dict[Rule, list[Case]] = field(default_factory=dict)
+    """For each rule, the example of each trial that vouches for it."""
+    involved: set[Rule] = field(default_factory=set)
+    """The rules that fired in a trial that failed."""
+    reasons: dict[Rule, str] = field(default_factory=dict)
+    failures: list[tuple[Case, Outcome, Sequence[str]]] = field(default_factory=list)
+    tried: dict[Any, list[Outcome]] = field(default_factory=dict)
+
+    def prove(self, examples: Sequence[Case]) -> Findings:
+        onnxruntime.set_default_logger_severity(_FATAL_ONLY)  # it would comment on every candidate that is not valid
+        for case in examples:
+            self.attempt(case)
+        named = {key for case in examples for key in case.operators}
+        for rule in self.rules:
+            if not rule.bundled or (rule.kind == GRADIENT and not rule.operators <= named):
+                self._generate(rule)
+        for rule in self.rules:
+            if not rule.bundled or rule not in {*self.credits, *self.involved}:
+                self._borrow(rule)
+            if rule.bundled and rule not in {*self.credits, *self.involved}:
+                self._generate(rule)
+        return self._conclude()
+
+    def _generate(self, rule: Rule) -> None:
+        found, outcomes = generation.search(rule, self.setup, thorough=not rule.bundled), []
+        for case, trial in found.trials:
+            outcomes += self.attempt(case, trial)
+            if rule in self.involved and any(outcome.failure for outcome in outcomes):
+                break
+        if rule not in self.credits:
+            self.reasons[rule] = _why_not(rule, outcomes) if outcomes else found.reason
+
+    def _borrow(self, rule: Rule) -> None:
+        """The bundled examples know the shapes that Conv or LSTM need."""
+        fitting = [case for case in bundled_examples() if case.operators & rule.operators]
+        for case in fitting[:: 1 + len(fitting) // _MOST_BORROWED]:
+            if rule in self.involved or (rule.bundled and rule in self.credits):
+                break
+            if rule.bundled:
+                self.attempt(case)
+            elif (trial := _part_for(rule, case, self.setup)) is not None:
+                self.attempt(case, trial)
+
+    def attempt(self, case: Case, trial: Trial | None = None) -> list[Outcome]:
+        """Try an example, or the part of it that `trial` holds."""
+        span = case.syntax.span
+        key = (
+            span.source.text if span.source.path == generation.PATH else str(span),
+            trial and (*trial.forward.outputs,),
+        )
+        if key not in self.tried:
+            self.tried[key] = []
+            try:
+                trial = trial or Trial(cases.build(case, self.setup).forward, self.setup)
+                for outcome, without in self._outcomes(case, trial):
+                    self._record(case, outcome, without)
+                    self.tried[key].append(outcome)
+            except CannotRun as error:
+                self.findings.errors += [str(RuleError(span, f"this example does not run: {error}"))] * case.written
+            except RewriterError as error:
+                self.findings.errors += [str(error)] * case.written
+        return self.tried[key]
+
+    def _outcomes(self, case: Case, trial: Trial) -> Iterator[tuple[Outcome, Sequence[str]]]:
+        """The variants of one example, up to the first that fails."""
+        without: Sequence[str] = ()
+        outcome = trial.run("static")
+        if outcome.is_blocked and not (case.written and self.rules[:1] and self.rules[0].bundled):
+            if case.written:
+                self.findings.warnings.append(f"{case.syntax.span}: {outcome.rewritten.error}")
+            self.reasons |= {rule: str(outcome.rewritten.error) for rule in outcome.rewritten.refusing}
+            outcome = trial.run("static", without := sorted(outcome.rewritten.blocked))
+        yield outcome, without
+        while (wrong := _wrong_input(outcome)) and len(without) + 1 < len(trial.forward.variables):
+            # The rules for the other inputs deserve a verdict of their own.
+            yield (outcome := trial.run("static", without := [*without, wrong])), without
+        if outcome.failure or trial.forward.refused is not None:
+            return
+        if not trial.forward.options and any(self._needs_forward_only(rule, case) for rule in self.rules):
+            yield (forward_only := trial.run(FORWARD_ONLY)), ()
+            if forward_only.failure:
+                return
+        elif not case.written and not any(rule in self.rules for rule in outcome.credits):
+            return
+        for sizes in ("symbolic", "first", "batch") if any(a.ndim for a in trial.forward.feed.values()) else ():
+            outcome = trial.run(sizes, without)
+            if not _is_refusal(outcome):
+                yield outcome, without
+                break
+            if sizes == "batch":
+                self._warn_of_static_sizes(outcome)
+        if outcome.failure is None or _is_refusal(outcome):
+            try:
+                forward = cases.build(case, self.setup, ir.DataType.DOUBLE).forward
+                wide = Trial(forward.ending_at(trial.forward.outputs), self.setup)
+            except RewriterError:  # not every operator takes float64
+                return
+            is_valid = wide.stock is not None or (case.written and not any(domain for domain, _ in case.operators))
+            if is_valid and not (outcome := wide.run("static", without)).is_blocked:
+                yield outcome, without
+
+    def _warn_of_static_sizes(self, outcome: Outcome) -> None:
+        for rule in outcome.rewritten.refusing[:1]:
+            text = f"{rule.syntax.span}: {rule.name} needs static sizes, so a model with a symbolic batch is refused"
+            self.findings.warnings += [text] * (not rule.bundled and text not in self.findings.warnings)
+
+    @staticmethod
+    def _needs_forward_only(rule: Rule, case: Case) -> bool:
+        """A gradient may keep a simplification from matching, and a gradient rule a decomposition from firing."""
+        fits = not rule.operators.isdisjoint(case.operators)
+        return fits and (rule.kind == "finish" or (rule.kind == "gradient" and not rule.bundled))
+
+    def _record(self, case: Case, outcome: Outcome, without: Sequence[str]) -> None:
+        wrong = _wrong_input(outcome)
+        acting = {use.rule for use in outcome.uses if not wrong or use.sources is None or wrong in use.sources}
+        acting.update(outcome.rewritten.refusing)
+        for rule, reason in outcome.credits.items():
+            self.witnesses.setdefault(rule, []).append(case)
+            if self.credits.get(rule) != PROVED:
+                self.credits[rule] = reason
+        if outcome.failure and (case.written or not (_is_refusal(outcome) or acting.isdisjoint(self.rules))):
+            self.failures.append((case, outcome, without))
+            self.involved.update(acting)
+
+    def _conclude(self) -> Findings:
+        failed: dict[Rule, Verdict] = {}
+        self.failures.sort(key=lambda entry: sum(array.size for array in entry[1].forward.feed.values()))
+        for case, outcome, without in self.failures:
+            if failed and not failed.keys().isdisjoint(blame.suspects(outcome, self.setup, without, self.credits)):
+                continue
+            outcome = blame.shrink(outcome, self.setup, without)
+            assert outcome.failure is not None
+            found, lines = blame.suspects(outcome, self.setup, without, self.credits), blame.describe(outcome)
+            lines += [f"shrunk from the example at {case.syntax.span}"] * (
+                case.syntax.span.source.path != generation.PATH
+            )
+            if not found:
+                text = "\n  ".join([f"{case.syntax.span}: this example fails: {outcome.failure.headline}", *lines])
+                self.findings.errors += [text] * (text not in self.findings.errors)
+            for rule in found:
+                extra = [f"the fault may lie in {listed([r.name for r in found if r is not rule])}"] * (
+                    len(found) > 1 and not outcome.rewritten.error
+                )
+                differs = outcome.failure.kind in ("value", "gradient") and "shape" not in outcome.failure.headline
+                if differs and not rule.bundled and not exemption(rule):
+                    extra.append(_INEXACT_HINT.format(rule.name))
+                verdict = _verdict(rule, FAILED, outcome.failure.headline)
+                failed.setdefault(rule, dataclasses.replace(verdict, details=(*lines, *extra)))
+        self.findings.verdicts += [failed.pop(rule) if rule in failed else self._passed(rule) for rule in self.rules]
+        self.findings.verdicts += failed.values()
+        return self.findings
+
+    def _passed(self, rule: Rule) -> Verdict:
+        if (reason := self.credits.get(rule)) is not None:
+            verdict = _verdict(rule, PROVED, "") if reason == PROVED else _verdict(rule, RAN, reason)
+            return dataclasses.replace(verdict, trials=len(self.witnesses[rule]))
+        if rule in self.involved:
+            return _verdict(rule, UNPROVED, "it fired only where something else failed")
+        reason = self.reasons.get(rule, "no input reached it")
+        advice = () if reason.startswith(("unreachable", "nothing says")) else ("add an `example` on which it fires",)
+        if always_fails(rule.syntax.body, rule):
+            reason, advice = "it only fails", ('if it is meant to refuse nodes, add an example `with refused="..."`',)
+        return dataclasses.replace(_verdict(rule, UNPROVED, reason), details=advice)
+
+
+def _part_for(rule: Rule, case: Case, setup: Setup) -> Trial | None:
+    """The results of a bundled example that need no operator beyond the pattern's: others are for other rules."""
+    patterns = (part for part in tree.walk(rule.pattern) if isinstance(part, tree.NodePattern))
+    allowed = {schemas.operator_id(name.text) for pattern in patterns for name in pattern.operators} | _PLUMBING
+    try:
+        forward = cases.build(case, setup).forward
+        parts = {name: protos.needed(forward.nodes, [name]) for name in forward.outputs}
+        outputs = [name for name, nodes in parts.items() if all((n.domain, n.op_type) in allowed for n in nodes)]
+        plain = outputs and forward.refused is None and set(forward.options) <= {"mode"}
+        return Trial(forward.ending_at(outputs), setup) if plain else None
+    except RewriterError:
+        return None
+
+
+def _verdict(rule: Rule, status: str, reason: str) -> Verdict:
+    return Verdict(rule.name, str(rule.syntax.span), status, reason)
+
+
+def _wrong_input(outcome: Outcome) -> str | None:
+    is_plain = set(outcome.forward.options) <= {"mode"}
+    return outcome.failure.tensor if is_plain and outcome.failure and outcome.failure.kind == "gradient" else None
+
+
+def _is_refusal(outcome: Outcome) -> bool:
+    """A rule may decline a node, or ask for static sizes. That is an error for the user, but no wrong number."""
+    error = outcome.rewritten.error
+    return outcome.is_blocked or (error is not None and "known before the model runs" in str(error))
+
+
+def _why_not(rule: Rule, outcomes: Sequence[Outcome]) -> str:
+    """The pattern matched these examples, and yet the rule earned nothing."""
+    if any(use.rule is rule for outcome in outcomes for use in outcome.uses):
+        return "it fired, but nothing that depends on it could be compared"
+    uses = [use for outcome in outcomes for use in outcome.uses if use.direct and use.rule.kind != ROLE]
+    earlier = [u.rule for u in uses if not u.rule.bundled] or [u.rule for u in uses if u.rule.kind != GRADIENT]
+    stops = [use.rule for use in uses if use.rule.cut == "stop"]
+    if winners := list(dict.fromkeys(other.name for other in earlier or stops)):
+        return f"unreachable: on every input that it matches, {listed(winners)} comes first"
+    return "its pattern matches, but it never fired"
+
+
+@functools.cache
+def bundled_examples() -> list[Case]:
+    items = (entry.item for entry in bundle.index().examples)
+    return [Case(item, bundled_definition, written=False) for item in items if isinstance(item, tree.Example)]

@@ -1,0 +1,157 @@
+"""Sends an example through the pipeline, and records which rules acted on what."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+from rewriter import api
+from rewriter.base.diagnostics import RewriterError
+from rewriter.engine import selection, worklist
+from rewriter.engine.state import Engine
+from rewriter.io import saving
+from rewriter.ir import ordering
+from rewriter.ir.program import all_nodes
+from rewriter.lang import bundle
+from rewriter.lang.library import Library, bundled_rule
+from rewriter.lang.rules import Rule
+from rewriter.pipeline import interface
+from rewriter.pipeline.finishing import finish
+from rewriter.pipeline.job import Job
+from rewriter.pipeline.opening import open_job
+from rewriter.pipeline.options import Options
+from rewriter.prove.cases import Forward, check_sizes
+from rewriter.transforms import blockers, tangents
+from rewriter.transforms.reverse import backward
+
+_NAMED = re.compile(
+    r"(?:in|because: +) ?rule (\w+)[,:]|the rules (\w+) and (\w+) both fit|not end: (.*) goes on firing"
+)
+
+
+class Use(NamedTuple):
+    rule: Rule
+    sources: frozenset[str] | None = None
+    """For a gradient rule, the inputs whose gradients it contributes to."""
+    outputs: frozenset[str] = frozenset()
+    """The outputs of the node that it acted on, or of the example's node that this one came from."""
+    direct: bool = True
+    """Whether the node is the example's own, not one that a rule emitted."""
+
+
+@dataclass
+class Rewritten:
+    model: onnx.ModelProto | None = None
+    error: RewriterError | None = None
+    uses: list[Use] = field(default_factory=list)
+    refusing: list[Rule] = field(default_factory=list)
+    """The rules that the error is about."""
+    blocked: frozenset[str] = frozenset()
+    """The inputs whose gradient is missing a rule."""
+    seeds: dict[str, str | None] = field(default_factory=dict)
+    """The outputs at which the gradient starts, each with the input for its own gradient; a loss has none."""
+    gradients: dict[str, str] = field(default_factory=dict)
+
+
+def rewrite(
+    forward: Forward, model: onnx.ModelProto, library: Library, wrt: Sequence[str], decompose: bool = False
+) -> Rewritten:
+    """With `decompose`, the user's decompositions fire whether or not a gradient needs them."""
+    result, job = Rewritten(), None
+    plain = set(forward.options) <= {"mode", "no_grad"}
+    try:
+        if plain:
+            job = open_job(model, Options.of(**{**forward.options, "wrt": wrt, "no_grad": not wrt}), library, True)
+        else:
+            stored = (
+                "no_grad" in forward.options or "initializer" in forward.kinds.values() or "lora" in forward.options
+            )
+            job = open_job(model, Options.of(**forward.options, wrt=None if stored else wrt), library, True)
+        origins = {node: frozenset(v.name or "" for v in node.outputs) for node in all_nodes(job.program.graph)}
+        for node in origins:
+            for edge in range(len(node.inputs)):
+                selection.role(job.engine, node, edge)
+        if plain:
+            _differentiate(job, decompose)
+        else:
+            api.run_stages(job)
+        sources = _all_sources(job.engine)
+        finished = finish(job)
+        check_sizes(job.program)
+    except RewriterError as error:
+        result.error, result.refusing = error, _named(error, library)
+        if job is not None:
+            _note_blockers(job.engine, result)
+            result.uses = [Use(firing.rule) for firing in job.engine.trace if firing.rule]
+        return result
+    result.model, result.gradients = saving.to_proto(finished), dict(job.report.gradients)
+    result.seeds = {job.report.loss: None} if job.report.kind == "loss" and job.report.loss else {**job.report.seeds}
+    for firing in job.engine.trace:
+        if firing.rule is not None:
+            first = list(firing.lineage())[-1].node
+            reach = None if firing.tensor is None else sources[firing.tensor]
+            result.uses.append(Use(firing.rule, reach, origins.get(first, frozenset()), firing.cause is None))
+    for rule, node, tensor in job.engine.cuts:
+        if rule is not None:
+            result.uses.append(Use(rule, sources[tensor], origins.get(node, frozenset()), node in origins))
+    result.uses += map(Use, job.engine.roles_used)
+    return result
+
+
+def _differentiate(job: Job, decompose: bool) -> None:
+    """Each float output gets an incoming gradient. `apply` would take one with a single element for the loss."""
+    engine, program = job.engine, job.program
+    api.forward_stages(job)
+    if decompose:
+        ordering.sort(program.graph)
+        worklist.run(engine, "gradient", worklist.inner_first(program.graph), bundled=False)
+    starts = [y for y in map(program.current, job.outputs) if program.fact(y).is_float]
+    if not (job.named and starts):
+        return
+    seeds = [(y, interface.add_input_like(job, y, f"{y.name}_grad")) for y in starts]
+    job.report.seeds = {y.name or "": seed.name or "" for y, seed in seeds}
+    wrt = [program.current(x) for x in job.named]
+    found = backward(engine, ordering.ancestors(program.graph, starts), seeds, wrt)
+    blockers.raise_if_blocked(engine)
+    for x in wrt:
+        interface.make_feedable(job, x)
+        job.gradients[x] = found.get(x) or tangents.zeros_like(engine.op, x)
+
+
+def _all_sources(engine: Engine) -> dict[ir.Value, frozenset[str]]:
+    tensors = {*(firing.tensor for firing in engine.trace), *(cut.tensor for cut in engine.cuts)}
+    return {tensor: _sources(engine, [tensor]) for tensor in tensors if tensor is not None}
+
+
+def _sources(engine: Engine, tensors: Iterable[ir.Value | None]) -> frozenset[str]:
+    """The inputs and weights that these tensors vary with. A body's input may vary with any."""
+    program, seen, pending = engine.program, set(), list(tensors)
+    while pending:
+        if (value := pending.pop()) is None or (value := program.current(value)) in seen:
+            continue
+        seen.add(value)
+        if (node := value.producer()) is not None:
+            pending += ordering.operands(node)
+        elif value.graph is not program.graph:
+            pending += [*program.graph.inputs, *program.graph.initializers.values()]
+    return frozenset(value.name or "" for value in seen if value.producer() is None)
+
+
+def _named(error: RewriterError, library: Library) -> list[Rule]:
+    """A rule that raises is not in the trace, but the message names it."""
+    names = (name for found in _NAMED.findall(str(error)) for name in re.findall(r"\w+", " ".join(found)))
+    known = (name for name in names if name in library.rules or name in bundle.index().rules)
+    return [library.rules.get(name) or bundled_rule(name) for name in known]
+
+
+def _note_blockers(engine: Engine, result: Rewritten) -> None:
+    if isinstance(result.error, blockers.MissingGradient):
+        result.blocked = _sources(engine, (blocker.node.inputs[blocker.edge] for blocker in engine.blockers))
+        for node in {blocker.node for blocker in engine.blockers} - engine.program.retired:
+            rules = selection.candidates(engine, "gradient", node)
+            result.refusing += [match.rule for match in selection.matches(engine, rules, node)][:1]

@@ -1,0 +1,1 @@
+"""Running models and single nodes, as they are or in float64."""

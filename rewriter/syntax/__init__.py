@@ -1,1 +1,0 @@
-"""From the text of a `.rules` file to its syntax tree."""

@@ -1,0 +1,45 @@
+"""What a trainer's graph expects of each input of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from rewriter.base.diagnostics import ModelError
+from rewriter.data.batches import Bounds, Input
+from rewriter.engine import selection
+from rewriter.ir import facts
+from rewriter.pipeline.job import Job
+from rewriter.transforms import tangents
+
+
+def find_bounds(job: Job) -> dict[ir.Value, tuple[Bounds, ...]]:
+    """Call this before `finish`, which may fuse the nodes that it reads."""
+    found = {}
+    for value in job.program.graph.inputs:
+        if not job.program.fact(value).is_float:
+            found[value] = tuple(dict.fromkeys(_index_bounds(job, value)))
+        elif value not in job.inputs and not value.is_initializer():
+            known = tangents.prelude(job.engine.op, "label_bounds", job.options.loss_fn)
+            found[value] = (Bounds(*known),) if known else ()
+    return found
+
+
+def _index_bounds(job: Job, value: ir.Value) -> Iterator[Bounds]:
+    for node, edge in value.uses():
+        origin = job.engine.origins.get(node)
+        if node.graph is not job.program.graph or (origin is not None and origin.tensor is not None):
+            continue  # it may never run, or it belongs to the gradient
+        if known := tangents.prelude(job.engine.op, "index_bounds", node.outputs[0], edge):
+            yield Bounds(*known)
+        elif selection.role(job.engine, node, edge) == "view":
+            yield from _index_bounds(job, node.outputs[0])
+
+
+def describe(job: Job, value: ir.Value, bounds: tuple[Bounds, ...]) -> Input:
+    fact, name = facts.declared(value), value.name or ""
+    if fact.containers or fact.dtype in (None, ir.DataType.STRING):
+        raise ModelError(f"the input {name!r} is {fact}, but training can feed only tensors of numbers")
+    is_label = name not in {own.name for own in job.inputs}
+    return Input(name, fact.dtype.numpy(), fact.shape, is_label, value.const_value, bounds)

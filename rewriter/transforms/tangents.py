@@ -1,0 +1,56 @@
+"""Gradients as values: zeros, sums, and the check that one fits its tensor. The prelude holds the formulas."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from rewriter.base.diagnostics import Fault
+from rewriter.ir import facts
+from rewriter.ir.literals import shown
+from rewriter.lang.context import Context
+from rewriter.lang.library import bundled_definition
+
+
+def prelude(op: Context, name: str, *arguments: Any) -> Any:
+    definition = bundled_definition(name)
+    assert definition is not None, name
+    op.work = 0
+    return definition(op, *arguments)
+
+
+def zeros_like(op: Context, value: ir.Value) -> ir.Value:
+    return op.tensor(prelude(op, "zeros_like", value))
+
+
+def total(op: Context, terms: list[ir.Value]) -> ir.Value:
+    if len(terms) == 1:
+        return op.program.current(terms[0])
+    result = op.tensor(prelude(op, "accumulate", terms))
+    op.program.learn(result, op.program.fact(result)._replace(shape=op.program.fact(terms[0]).shape))
+    return result
+
+
+def conform(op: Context, result: Any, x: ir.Value, trusted: bool) -> ir.Value | None:
+    """What a rule gave as the gradient of `x`; None stands for zero.
+
+    Where the shape is not proved and the rule is not `trusted`, a Reshape makes a wrong one fail when it runs.
+    """
+    program, wanted = op.program, op.program.fact(x)
+    if isinstance(result, int | float):
+        return None if result == 0 else op.tensor(prelude(op, "full_like", x, result))
+    if not isinstance(result, ir.Value):
+        raise Fault(f"a gradient is a tensor or a number, not {shown(result)}")
+    result = program.current(result)
+    found = program.fact(result)
+    if (found.dtype, found.containers) != (wanted.dtype, wanted.containers):
+        raise Fault(f"this gradient is {found}, but its tensor is {wanted}; convert it with cast(gradient, tensor)")
+    if facts.contradict(found, wanted) and not (trusted and op.graph is not program.graph):
+        hint = "where the tensor is broadcast, sum the gradient with unbroadcast(gradient, tensor)"
+        raise Fault(f"this gradient is {found}, but its tensor is {wanted}; {hint}")
+    if not trusted and not wanted.containers and (found.shape is None or found.shape != wanted.shape):
+        result = op.tensor(prelude(op, "reshape_like", result, x))
+    if wanted.shape is not None and found.shape != wanted.shape:
+        program.learn(result, program.fact(result)._replace(shape=wanted.shape))
+    return result

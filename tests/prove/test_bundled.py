@@ -1,0 +1,52 @@
+"""Every bundled rule fires and is proved; and the proof can fail."""
+
+import collections
+import functools
+
+import mutation
+import pytest
+
+from rewriter.lang import bundle
+from rewriter.lang.rules import GRADIENT
+from rewriter.prove.cases import Setup
+from rewriter.prove.checking import bundled_prover
+from rewriter.prove.findings import PROVED, RAN
+from rewriter.prove.proof import Prover
+from rewriter.prove.trial import exemption
+
+FILES = [source.path for source in bundle.index().sources]
+proved = functools.cache(bundled_prover)
+
+
+@pytest.mark.parametrize("path", FILES)
+def test_each_rule_fires_and_is_proved(path):
+    prover = proved(path)
+    findings = prover.findings
+    faults = [str(verdict) for verdict in findings.verdicts if verdict.status not in (PROVED, RAN)]
+    assert not faults + findings.errors + findings.warnings, "\n".join(faults + findings.errors + findings.warnings)
+    names = [name for name, entry in bundle.index().rules.items() if entry.source.path == path]
+    assert [verdict.rule for verdict in findings.verdicts if verdict.trials] == names
+    for rule in prover.rules:
+        assert rule.kind != GRADIENT or exemption(rule) or prover.credits[rule] == PROVED
+
+
+def verdict_on(rule, mutant, examples):
+    prover = Prover([mutant], Setup(mutation.library_with(mutant)))
+    for case in examples:
+        for outcome in prover.attempt(case):
+            if outcome.failure:
+                return "caught" if outcome.failure.kind in ("gradient", "value") else "invalid"
+    return "missed" if mutation.changes_a_value(rule, mutant, examples[:4]) else "same value"
+
+
+def test_planted_faults_are_caught():
+    """A mutant that gives no model that runs is caught too, but is left out of the count as too easy."""
+    found = collections.defaultdict(list)
+    for prover in map(proved, FILES):
+        for rule in prover.rules:
+            if rule.kind == GRADIENT and not rule.cut and prover.credits.get(rule) == PROVED:
+                for label, mutant in mutation.mutants(rule):
+                    found[verdict_on(rule, mutant, list(dict.fromkeys(prover.witnesses[rule])))].append(label)
+    print({verdict: len(labels) for verdict, labels in found.items()}, *found["missed"], sep="\n")
+    assert len(found["caught"]) > 200
+    assert len(found["caught"]) >= 0.95 * (len(found["caught"]) + len(found["missed"])), found["missed"]
