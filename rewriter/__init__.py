@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from rewriter.base.diagnostics import RewriterError
 
 if TYPE_CHECKING:
-    from rewriter.api import Result, apply
+    from rewriter.api import apply
     from rewriter.pipeline.report import Report
+    from rewriter.pipeline.result import Result
     from rewriter.tools.functions import rule_function
     from rewriter.training.trainer import Trainer
 
@@ -18,7 +19,7 @@ __all__ = ["Report", "Result", "RewriterError", "Trainer", "apply", "rule_functi
 # These load on first use, so that `rewriter --help` does not wait for onnx.
 _HOMES = {
     "apply": "api",
-    "Result": "api",
+    "Result": "pipeline.result",
     "Report": "pipeline.report",
     "Trainer": "training.trainer",
     "rule_function": "tools.functions",

@@ -124,6 +124,8 @@ class RuleError(RewriterError):
     """A fault in a rule file, with its place."""
 
     code = "rule"
+    fault: Fault | None = None
+    """What went wrong, if it was found only when the rule ran."""
 
     def __init__(
         self, span: Span, message: str, hint: str = "", *, code: str | None = None, rules: Iterable[str] = ()

@@ -16,7 +16,7 @@ from importlib import metadata
 from typing import Any
 
 from rewriter.base.diagnostics import RewriterError, suggestion
-from rewriter.pipeline.options import USUAL_NAMES, flag
+from rewriter.lang.settings import USUAL_NAMES, flag
 
 COMMANDS = ("apply", "train", "export", "inspect", "explain", "verify", "check", "new", "show", "rules")
 

@@ -24,10 +24,11 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 def run(parsed: argparse.Namespace) -> None:
     from rewriter import api
     from rewriter.base import files
+    from rewriter.lang import given
 
     options, output = options_of(parsed), parsed.output or beside(parsed.model, ".grad.onnx")
     for path in filter(None, [output, parsed.state]):
-        files.check_writable(path, [parsed.model, *options.rules])
+        files.check_writable(path, [parsed.model, *given.paths(options.rules)])
     result = api.run(parsed.model, options)
     result.save(output)
     report = result.report

@@ -26,13 +26,14 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 def run(parsed: argparse.Namespace) -> None:
     from rewriter.base import files
+    from rewriter.lang import given
     from rewriter.tools import drawing, explanation
 
-    wants_page = parsed.html is not None
+    options, wants_page = options_of(parsed), parsed.html is not None
     if wants_page:
-        files.check_writable(parsed.html, [parsed.model, *(parsed.rules or ())])
+        files.check_writable(parsed.html, [parsed.model, *given.paths(options.rules)])
     questions = explanation.Questions(parsed.node or (), parsed.rule or (), parsed.tensor or (), wants_page)
-    found = explanation.explain(parsed.model, options_of(parsed), questions)
+    found = explanation.explain(parsed.model, options, questions)
     if parsed.node or parsed.rule or parsed.tensor or not wants_page:
         print(explanation.as_text(found, parsed.all))
     if wants_page:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import os
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
-from rewriter.pipeline.options import Options
+from rewriter.base.diagnostics import OptionError
+from rewriter.lang import settings
+
+if TYPE_CHECKING:
+    from rewriter.lang.library import Library
+    from rewriter.pipeline.options import Options
 
 
-def add_rules_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rules", metavar="PATH", action="append", help="a .rules file or a folder of them")
+def add_rules_flag(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    text = "a .rules file, a folder of them, or the name of an installed rule pack"
+    parser.add_argument("--rules", metavar="PATH", action="append", required=required, help=text)
 
 
 def add_apply_flags(parser: argparse.ArgumentParser, other_kinds: bool = True) -> None:
@@ -34,33 +40,54 @@ def add_apply_flags(parser: argparse.ArgumentParser, other_kinds: bool = True) -
     add("--lora", metavar="P", action="append", help="train adapters for these weights or nodes, and freeze the rest")
     add("--rank", metavar="R", help="the rank of the adapters (default: 8)")
     add("--seed", metavar="N", help="the seed of all that is random (default: 0)")
-    add = parser.add_argument_group("settings of --loss-fn").add_argument
-    add("--class-weights", metavar="W,W,...", help="cross_entropy: a weight for each class")
-    add("--ignore-index", metavar="N", help="cross_entropy: the label that adds nothing (default: -100)")
-    add("--label-smoothing", metavar="S", help="cross_entropy: the share that is spread over all classes")
-    add("--class-axis", metavar="N", help="cross_entropy: the axis of the classes (default: last; 1 from rank 4)")
-    add("--pos-weight", metavar="W[,W...]", help="bce, bce_with_logits: the weight of positive labels")
+    add("--set", metavar="KEY=VALUE", action="append", dest="settings", help="a setting for a Loss or Optimizer rule")
+    _add_settings(parser.add_argument_group("settings of --loss-fn"), "Loss")
 
 
 def add_optimizer_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("a whole training step (the defaults are PyTorch's)").add_argument
-    add("--optimizer", metavar="KIND", help="sgd, momentum, adam, adamw, adagrad, or your own")
-    add("--lr", metavar="R", help="the learning rate")
-    add("--betas", metavar="B1,B2", help="adam, adamw: the decay of the two moments")
-    add("--epsilon", metavar="E", help="adam, adamw, adagrad: what is added to the denominator")
-    add("--momentum", metavar="M", help="sgd, momentum: the decay of the velocity")
-    add("--weight-decay", metavar="D", help="an L2 penalty; for adamw, a decay of its own")
-    add("--clip-norm", metavar="N", help="scale the gradients down to this global norm")
+    group = parser.add_argument_group("a whole training step (the defaults are PyTorch's)")
+    group.add_argument("--optimizer", metavar="KIND", help="sgd, momentum, adam, adamw, adagrad, or your own")
+    group.add_argument("--lr", metavar="R", help="the learning rate")
+    _add_settings(group, "Optimizer")
+    group.add_argument("--clip-norm", metavar="N", help="scale the gradients down to this global norm")
+
+
+def _add_settings(group: Any, marker: str) -> None:
+    for setting in settings.bundled().values():
+        if setting.marker == marker:
+            group.add_argument(settings.flag(setting.name), metavar=setting.metavar, help=setting.help)
+
+
+def _pairs(texts: Iterable[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for key, sign, value in (map(str.strip, text.partition("=")) for text in texts):
+        if not (key and sign and value):
+            raise OptionError(f"--set takes KEY=VALUE, such as gamma=2, not {key + sign + value!r}")
+        if found.setdefault(key, value) != value:
+            raise OptionError(f"--set gives {key} twice, as {found[key]} and as {value}; leave one out")
+    return found
 
 
 def keywords_of(parsed: argparse.Namespace) -> dict[str, Any]:
     """The options that were given."""
-    found = {field.name: getattr(parsed, field.name, None) for field in dataclasses.fields(Options)}
+    from rewriter.pipeline import options
+
+    found = {name: getattr(parsed, name, None) for name in options.names()}
+    found["settings"] = found["settings"] and _pairs(found["settings"])
     return {key: value for key, value in found.items() if value is not None and value is not False}
 
 
 def options_of(parsed: argparse.Namespace) -> Options:
+    from rewriter.pipeline.options import Options
+
     return Options.of(**keywords_of(parsed))
+
+
+def library_of(parsed: argparse.Namespace) -> Library:
+    from rewriter.lang.given import rule_sets
+    from rewriter.lang.library import Library
+
+    return Library(rule_sets(parsed.rules or ()))
 
 
 def beside(path: str, suffix: str) -> str:

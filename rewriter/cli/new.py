@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from rewriter.base.diagnostics import FileError
-from rewriter.cli.flags import add_rules_flag
+from rewriter.cli.flags import add_rules_flag, library_of
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -23,13 +23,11 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 def run(parsed: argparse.Namespace) -> None:
     from rewriter.base.files import atomic_write
-    from rewriter.lang.files import read_sources
-    from rewriter.lang.library import Library
     from rewriter.tools.scaffold import starting_file
 
     if parsed.output is not None and os.path.isfile(parsed.output):
         raise FileError(f"{parsed.output} exists, and is never overwritten; choose another name, or leave out -o")
-    text = starting_file(parsed.operator, Library(read_sources(parsed.rules or ())), parsed.model, parsed.node)
+    text = starting_file(parsed.operator, library_of(parsed), parsed.model, parsed.node)
     if parsed.output is None:
         print(text, end="")
         return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from rewriter.cli.flags import add_rules_flag
+from rewriter.cli.flags import add_rules_flag, library_of
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -17,9 +17,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from rewriter.lang.files import read_sources
-    from rewriter.lang.library import Library
     from rewriter.tools import catalog
 
-    found = catalog.select(Library(read_sources(parsed.rules or ())), parsed.operators)
+    found = catalog.select(library_of(parsed), parsed.operators)
     print(catalog.as_markdown(found) if parsed.markdown else catalog.as_text(found))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from rewriter.cli.flags import add_rules_flag
+from rewriter.cli.flags import add_rules_flag, library_of
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -18,8 +18,6 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from rewriter.lang.files import read_sources
-    from rewriter.lang.library import Library
     from rewriter.tools.showing import show
 
-    print(show(parsed.name, Library(read_sources(parsed.rules or ()))))
+    print(show(parsed.name, library_of(parsed)))

@@ -18,12 +18,16 @@ from rewriter import api
 from rewriter.base.diagnostics import Source, suggestion
 from rewriter.compat.errors import TrainingError, UnknownName, as_training_error
 from rewriter.io import protos, saving
+from rewriter.lang.checks import checked
+from rewriter.lang.folders import rule_files
+from rewriter.lang.given import Packs
+from rewriter.lang.rulesets import PACK, RuleSet
 from rewriter.pipeline.options import Options
+from rewriter.pipeline.passes import APPLY
+from rewriter.pipeline.result import Result
 
-RULES = [
-    Source(f"compat/{name}", resources.files(__package__).joinpath(name).read_text(encoding="utf-8"))
-    for name in ("losses.rules", "training_operators.rules", "adamw.rules")
-]
+_SOURCES = [Source(path, file.read_text("utf-8")) for path, file in rule_files(resources.files(__package__), "compat")]
+RULES = checked(RuleSet("compat", _SOURCES, PACK, Packs()))
 _RECIPE = "rewriter.compat"
 _LARGE = 1024
 
@@ -50,10 +54,10 @@ def save(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:
         saving.save(ir.from_proto(model), path)
 
 
-def rewritten(model: onnx.ModelProto, **keywords: Any) -> api.Result:
+def rewritten(model: onnx.ModelProto, **keywords: Any) -> Result:
     """`apply`, with the rules of this package."""
     with as_training_error():
-        return api.run(ir.from_proto(model), Options.of(rules=RULES, **keywords))
+        return api.run(ir.from_proto(model), Options.of(rules=RULES, **keywords), APPLY.without("browsers"))
 
 
 def names(items: Iterable[Any]) -> list[str]:

@@ -34,9 +34,8 @@ class Forward(NamedTuple):
 
 def pass_on(report: Report) -> None:
     """Old programs print no summary, so what changes their numbers comes as a Python warning."""
-    for message in (*(note for note in report.notes if " comes from a " in note), *report.warnings):
-        if "onnxruntime-web" not in message:
-            warnings.warn(message, stacklevel=4)
+    for message in (*(note for note in report.notes if any(map(graphs.RULES.rules.get, note.rules))), *report.warnings):
+        warnings.warn(str(message), stacklevel=4)
 
 
 def derive(

@@ -8,8 +8,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import Fault, RewriterError, RuleError
+from rewriter.base.diagnostics import Fault, ModelError, RewriterError, RuleError
 from rewriter.engine import selection
+from rewriter.engine.passes import Policy
 from rewriter.engine.selection import Match
 from rewriter.engine.state import Engine, Firing
 from rewriter.ir import facts, ordering, schemas
@@ -32,7 +33,7 @@ def recorded(
         raise _runaway(firing)
     label = f"{describe(node)[-_LONGEST_LABEL:]}/{rule.name if rule else 'body'}"
     kinds = (program.fact(value) for value in (tensor, *node.outputs, *node.inputs) if value is not None)
-    start, outer = len(program.emitted), engine.firing
+    start, outer, exposed = len(program.emitted), engine.firing, len(program.exposed)
     emitted: list[ir.Node] = []
     engine.firing = firing
     try:
@@ -40,6 +41,10 @@ def recorded(
             None if tensor else node.graph, label, share, next((k.dtype for k in kinds if k.is_float), None)
         ):
             yield emitted
+    except (Fault, Undoing):
+        while len(program.exposed) > exposed:
+            program.pinned.discard(program.exposed.popitem()[1])
+        raise
     finally:
         engine.firing = outer
     engine.trace.append(firing)
@@ -57,25 +62,54 @@ def _runaway(firing: Firing) -> RewriterError:
     )
     rules = [step.rule for step in chain[: len(cycle)] if step.rule]
     if not rules:
-        return RewriterError(f"{message}; a function may not call itself")
+        return ModelError(f"{message}; a function may not call itself", code="cycle")
     hint = "a replacement matches a pattern again; add a `when` guard that its result fails"
-    return RuleError(min(rules, key=lambda rule: rule.bundled).syntax.span, message, hint)
+    span, names = max(rules, key=lambda rule: rule.rank).syntax.span, [rule.name for rule in reversed(rules)]
+    return RuleError(span, message, hint, code="cycle", rules=dict.fromkeys(names))
 
 
-def rewrite(engine: Engine, match: Match) -> list[ir.Node]:
-    """Returns the emitted nodes. Raises `Fault`, with the graph unchanged, if the replacement cannot serve."""
-    rule, node, found = match
-    undifferentiated = rule.kind == "finish" or (node.domain, node.op_type) == (schemas.MARKER_DOMAIN, "Optimizer")
-    with recorded(engine, rule, node, share=undifferentiated) as emitted:
-        found.bind_outputs(engine.op)
-        start = len(engine.program.emitted)
+class Undoing(Exception):
+    """The replacement would bring back what a rule of a higher rank took away."""
+
+
+def rewrite(engine: Engine, match: Match, policy: Policy, yields: bool = False) -> list[ir.Node]:
+    """Returns the emitted nodes. Raises `Fault`, with the graph unchanged, if the replacement cannot serve.
+
+    A rule that `yields` raises `Undoing` too. One that gives the node's own outputs, having added an output of the
+    model, leaves the node in place.
+    """
+    (rule, node, found), op, program = match, engine.op, engine.program
+    higher = _higher_causes(engine, match) if yields and engine.library.given else []
+    exposed, effects = len(program.exposed), (dict(op.notes), dict(program.updates)) if higher else None
+    with recorded(engine, rule, node, share=policy.shares) as emitted:
+        found.bind_outputs(op)
+        start = len(program.emitted)
         result = selection.evaluate(engine, rule, node, rule.replacement, found.bindings)
-        results = _results(engine, node, result, start)
-    if node in engine.program.native or node.domain == schemas.MARKER_DOMAIN:
-        whole = not rule.bundled or rule.kind == "upgrade"
-        engine.program.native.update(new for new in emitted if whole or new.op_type == node.op_type)
-    replace(engine, node, results, emitted, rule.kind == "finish")
+        given = result if isinstance(result, list) else [result]
+        stays = len(program.exposed) > exposed and all(new is old for new, old in zip(given, node.outputs))
+        results = [] if stays else _results(engine, node, result, start)
+        # A rule that the model can do without gives way for any node that it emits; another only for its results.
+        made = program.emitted[start:] if policy.optional else [value.producer() for value in results if value]
+        if effects and any(new and next(selection.matches(engine, _among(higher, new), new), None) for new in made):
+            op.notes, program.updates = effects
+            raise Undoing
+    if node in program.native or node.domain == schemas.MARKER_DOMAIN:
+        whole = not rule.trusted or policy.respells
+        program.native.update(new for new in emitted if whole or new.op_type == node.op_type)
+    if not stays:
+        replace(engine, node, results, emitted, policy.final)
     return emitted
+
+
+def _higher_causes(engine: Engine, match: Match) -> list[Rule]:
+    """The forward rules of a higher rank from which the matched nodes came."""
+    origins = (engine.origins[node] for node in (match.node, *match.found.inner) if node in engine.origins)
+    causes = (step.rule for origin in origins for step in origin.lineage() if step.rule and step.tensor is None)
+    return [rule for rule in dict.fromkeys(causes) if rule.rank > match.rule.rank]
+
+
+def _among(rules: Sequence[Rule], node: ir.Node) -> list[Rule]:
+    return [rule for rule in rules if (node.domain, node.op_type) in rule.operators]
 
 
 def _results(engine: Engine, node: ir.Node, result: Any, start: int) -> list[ir.Value | None]:
@@ -112,15 +146,15 @@ def is_used(engine: Engine, value: ir.Value) -> bool:
 
 
 def replace(
-    engine: Engine, node: ir.Node, results: Sequence[ir.Value | None], emitted: Sequence[ir.Node], last: bool = False
+    engine: Engine, node: ir.Node, results: Sequence[ir.Value | None], emitted: Sequence[ir.Node], final: bool = False
 ) -> None:
     """A result that is new takes over the name and the marks of the output that it replaces.
 
-    One that other rules may share does so only in the `last` phase, when marks no longer matter.
+    One that other rules may share does so only in a `final` pass, when marks no longer matter.
     """
     op, program = engine.op, engine.program
     name = describe(node)  # an unnamed node is known by its output, whose name is about to move
-    private = (new for new in emitted if new not in op.shared or (last and new.inputs))
+    private = (new for new in emitted if new not in op.shared or (final and new.inputs))
     free = {value for new in private if new.graph is node.graph for value in new.outputs}
     for old, new in zip(node.outputs, results):
         if new is None or not old.name:

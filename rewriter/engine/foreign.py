@@ -13,7 +13,6 @@ from rewriter.engine.state import Engine
 from rewriter.ir import bodies, ordering, schemas
 from rewriter.ir.facts import Fact
 from rewriter.lang.expressions import compile_expression
-from rewriter.lang.library import bundled_definition
 
 
 def foreign_inference(engine: Engine) -> Callable[[ir.Node], Sequence[Fact] | None]:
@@ -25,7 +24,8 @@ def foreign_inference(engine: Engine) -> Callable[[ir.Node], Sequence[Fact] | No
         if key in tracing or schemas.is_marker(*key):
             return None
         tracing.add(key)
-        notes, start = dict(op.notes), len(program.emitted)
+        notes, start, dry = dict(op.notes), len(program.emitted), op.dry
+        op.dry = True
         try:
             if (meaning := _meaning(engine, node)) is None:
                 return None
@@ -35,7 +35,7 @@ def foreign_inference(engine: Engine) -> Callable[[ir.Node], Sequence[Fact] | No
             return None
         finally:
             tracing.discard(key)
-            op.notes = notes
+            op.notes, op.dry = notes, dry
             del program.emitted[start:]
         found = bodies.results(program, scratch)
         ordering.arrange(scratch, [])
@@ -47,8 +47,8 @@ def foreign_inference(engine: Engine) -> Callable[[ir.Node], Sequence[Fact] | No
 def _meaning(engine: Engine, node: ir.Node) -> Callable[[], Any] | None:
     if (declared := _declared(engine, node)) is not None:
         return declared
-    for phase in ("prepare", "gradient"):
-        if match := selection.choose(engine, selection.candidates(engine, phase, node), node):
+    for policy in (policy for policy in engine.policies.values() if policy.defines):
+        if match := selection.choose(engine, engine.under(policy).candidates(node), node):
             rule, _, found = match
             return lambda: _leading(selection.evaluate(engine, rule, node, rule.replacement, found.bindings), node)
     function = functions.body_of(engine, node)
@@ -72,7 +72,7 @@ def _declared(engine: Engine, node: ir.Node) -> Callable[[], Any] | None:
     env |= {name: schemas.attribute_value(attribute) for name, attribute in node.attributes.items()}
     for index, formal in enumerate(syntax.inputs):
         env[formal.name] = list(node.inputs[index:]) if formal.rest else [*node.inputs, *[None] * (index + 1)][index]
-    resolve = library.resolve if key in library.declarations.own else bundled_definition
+    resolve = library.declarations.homes[key].resolve
 
     def evaluate() -> Any:
         engine.op.work = 0

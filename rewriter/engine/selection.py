@@ -1,8 +1,8 @@
-"""Chooses the rule for a node: the user's before the bundled ones, stops first, then by declared priority."""
+"""Chooses the rule for a node: higher ranks first, then stops, then by declared priority."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -11,12 +11,14 @@ from rewriter.base.diagnostics import Fault, RuleError, Unknown
 from rewriter.engine.state import Engine
 from rewriter.ir.program import describe
 from rewriter.ir.schemas import MARKER_DOMAIN
-from rewriter.lang import values
+from rewriter.lang import tree, values
 from rewriter.lang.context import Bindings, Code
 from rewriter.lang.matching import ANY_OPERATOR, Found, Mismatch, match_node
-from rewriter.lang.rules import GRADIENT, ROLE, Rule
+from rewriter.lang.rules import Rule
 
-Gradients = Sequence[ir.Value | None]
+Carried = Sequence[ir.Value | None]
+"""What a question carries at each output of a node."""
+Gradients = Carried
 
 
 class Match(NamedTuple):
@@ -24,160 +26,179 @@ class Match(NamedTuple):
     node: ir.Node
     found: Found
 
+    @property
+    def focus(self) -> ir.Value:
+        """The tensor that `@` marks."""
+        assert self.found.focus is not None
+        node, index = self.found.focus
+        value = node.inputs[index]
+        assert value is not None
+        return value
+
 
 def evaluate(engine: Engine, rule: Rule, node: ir.Node, code: Code, bindings: Bindings) -> Any:
     """Run a rule's guard or replacement, with a budget of its own."""
     op = engine.op
-    before = op.root, op.work, op.calls, op.transparent
-    op.root, op.work, op.calls, op.transparent = node, 0, 0, _transparency(engine, rule)
+    before = op.root, op.rule, op.work, op.calls, op.transparent, op.dry
+    op.root, op.rule, op.work, op.calls = node, rule.name, 0, 0
+    op.transparent, op.dry = lambda value: _is_transparent(engine, rule, value), op.dry or code is rule.guard
     try:
         return code(op, bindings)
     except RecursionError:
         raise Fault("this rule is nested too deeply") from None
     finally:
-        op.root, op.work, op.calls, op.transparent = before
+        op.root, op.rule, op.work, op.calls, op.transparent, op.dry = before
 
 
 def located(fault: Fault, rule: Rule, node: ir.Node) -> RuleError:
     """A fault as an error at the innermost place in the rule's own file."""
     span = next((s for s in fault.trail if s.source is rule.syntax.span.source), rule.syntax.span)
-    return RuleError(span, str(fault), f"in rule {rule.name}, at node {describe(node)}")
+    hint = f"in rule {rule.name}, at node {describe(node)}"
+    error = RuleError(span, str(fault), hint, code=fault.code, rules=[rule.name])
+    error.fault = fault
+    return error
 
 
-def _transparency(engine: Engine, rule: Rule) -> Callable[[ir.Value], bool]:
-    """A pattern may not swallow a tensor that is named by a flag; a bundled one, none that a user's rule is for."""
-    program = engine.program
-
-    def transparent(value: ir.Value) -> bool:
-        if rule.kind == "finish":
-            return True
-        if value in program.stopped or value in program.variable:
-            return False
-        swallowed = (value.producer(), engine.op.root if rule.kind == "prepare" else None)
-        return not (rule.bundled and any(node is not None and _is_claimed(engine, node) for node in swallowed))
-
-    return transparent
-
-
-def _is_claimed(engine: Engine, node: ir.Node) -> bool:
-    if not engine.library.rules or node.domain == MARKER_DOMAIN:
+def _is_transparent(engine: Engine, rule: Rule, value: ir.Value) -> bool:
+    """A pattern may not swallow a tensor that is named by a flag, nor a node that a higher rank answers for."""
+    program, policy = engine.program, engine.policies.get(rule.kind)
+    if policy and policy.final:
+        return True
+    if value in program.stopped or value in program.variable:
         return False
-    own = [rule for rule in candidates(engine, GRADIENT, node) if not rule.bundled]
-    return any(isinstance(attempt(engine, rule, node, edge), Found) for rule in own for edge in range(len(node.inputs)))
+    swallowed = (value.producer(), engine.op.root if policy and policy.defers else None)
+    kinds = engine.library.carrying_above(rule.rank)
+    return not any(node and _is_claimed(engine, kind, node, rule.rank) for kind in kinds for node in swallowed)
+
+
+def _is_claimed(engine: Engine, kind: str, node: ir.Node, rank: int) -> bool:
+    higher = [] if node.domain == MARKER_DOMAIN else [r for r in candidates(engine, kind, node) if r.rank > rank]
+    return any(not isinstance(attempt_each(engine, rule, node), Mismatch) for rule in higher)
+
+
+def _attempt_order(
+    engine: Engine, rule: Rule, pattern: tree.NodePattern, node: ir.Node, edge: int | None, carried: Carried | None
+) -> Found | Mismatch:
+    op, found = engine.op, Found()
+    before = op.root, op.transparent
+    op.root, op.transparent = node, lambda value: _is_transparent(engine, rule, value)
+    try:
+        failure = match_node(op, pattern, node, found, edge)
+    finally:
+        op.root, op.transparent = before
+    if failure is None and rule.carried and not rule.cut:
+        failure = _bind_carried(rule, node, carried, found)
+    failure = failure or _failing_guard(engine, rule, node, found)
+    if not rule.trusted and (rule not in engine.tried or _closeness(failure) > _closeness(engine.tried[rule][1])):
+        engine.tried[rule] = node, failure
+    return failure or found
+
+
+def _closeness(failure: Mismatch | None) -> tuple[bool, bool, bool, int]:
+    """An attempt that came further tells more. A guard stands after its pattern, and a pattern is read in order."""
+    if failure is None:
+        return True, True, True, 0
+    return False, not failure.elsewhere, failure.code == "guard", failure.span.start
+
+
+def _failing_guard(engine: Engine, rule: Rule, node: ir.Node, found: Found) -> Mismatch | None:
+    if rule.guard is None or rule.syntax.guard is None:
+        return None
+    try:
+        if values.truth(evaluate(engine, rule, node, rule.guard, found.bindings)):
+            return None
+    except Unknown as unknown:
+        return Mismatch(rule.syntax.guard.span, f"its guard is not proved: {unknown}", code="guard")
+    except Fault as fault:
+        raise located(fault, rule, node) from None
+    return Mismatch(rule.syntax.guard.span, "its guard is false", code="guard")
 
 
 def attempt(
-    engine: Engine, rule: Rule, node: ir.Node, edge: int | None = None, gradients: Gradients | None = None
+    engine: Engine, rule: Rule, node: ir.Node, edge: int | None = None, carried: Carried | None = None
 ) -> Found | Mismatch:
-    """Try one rule. Without `gradients`, a gradient rule is asked whether it would fit, whichever outputs are used."""
-    op, found = engine.op, Found()
-    before = op.root, op.transparent
-    op.root, op.transparent = node, _transparency(engine, rule)
-    try:
-        failure = match_node(op, rule.pattern, node, found, edge)
-    finally:
-        op.root, op.transparent = before
-    if failure is None and rule.gradients and not rule.cut:
-        failure = _bind_gradients(rule, node, gradients, found)
-    if failure is not None or rule.guard is None or rule.syntax.guard is None:
-        return failure or found
-    try:
-        if values.truth(evaluate(engine, rule, node, rule.guard, found.bindings)):
-            return found
-    except Unknown as unknown:
-        return Mismatch(rule.syntax.guard.span, f"its guard is not proved: {unknown}")
-    except Fault as fault:
-        raise located(fault, rule, node) from None
-    return Mismatch(rule.syntax.guard.span, "its guard is false")
+    """Try one rule. Without `carried`, it is asked whether it would fit, whichever outputs are used."""
+    failures = []
+    for pattern in rule.patterns:
+        if isinstance(result := _attempt_order(engine, rule, pattern, node, edge, carried), Found):
+            return result
+        failures.append(result)
+    return max(failures, key=_closeness)
 
 
 def attempt_each(
-    engine: Engine, rule: Rule, node: ir.Node, gradients: Gradients | None = None
+    engine: Engine, rule: Rule, node: ir.Node, carried: Carried | None = None
 ) -> dict[int | None, Found] | Mismatch:
     """Try a rule at each input, or once (at None) if it marks none. Gives the fits, or the most telling mismatch."""
-    edges = range(len(node.inputs)) if rule.kind in (GRADIENT, ROLE) else [None]
-    results = {edge: attempt(engine, rule, node, edge, gradients) for edge in edges}
+    edges = range(len(node.inputs)) if rule.marks_input else [None]
+    results = {edge: attempt(engine, rule, node, edge, carried) for edge in edges}
     if fitting := {edge: found for edge, found in results.items() if isinstance(found, Found)}:
         return fitting
     telling = (failure for failure in results.values() if isinstance(failure, Mismatch) and not failure.elsewhere)
     return next(telling, Mismatch(rule.pattern.span, "the node has no input where the pattern has its '@'"))
 
 
-def _bind_gradients(rule: Rule, node: ir.Node, gradients: Gradients | None, found: Found) -> Mismatch | None:
-    given = list(node.outputs if gradients is None else gradients)
-    for index, name in enumerate(rule.gradients):
+def _bind_carried(rule: Rule, node: ir.Node, carried: Carried | None, found: Found) -> Mismatch | None:
+    given, noun = list(node.outputs if carried is None else carried), rule.question and rule.question.carried
+    for index, name in enumerate(rule.carried):
         if name.rest:
             found.bindings[name.name] = given[index:]
             return None
-        found.bindings[name.name] = gradient = given[index] if index < len(given) else None
-        if gradient is None and not name.optional and gradients is not None:
-            return Mismatch(name.span, f"no gradient arrives at output {index}; write {name.name}? to allow that")
-    for index in range(len(rule.gradients), len(gradients or ())):
+        found.bindings[name.name] = value = given[index] if index < len(given) else None
+        if value is None and not name.optional and carried is not None:
+            return Mismatch(name.span, f"no {noun} arrives at output {index}; write {name.name}? to allow that")
+    for index in range(len(rule.carried), len(carried or ())):
         if given[index] is not None:
-            return Mismatch(
-                rule.gradients[-1].span, f"a gradient arrives at output {index}, and it takes none for that"
-            )
+            return Mismatch(rule.carried[-1].span, f"a {noun} arrives at output {index}, and it takes none for that")
     return None
 
 
 def matches(
-    engine: Engine, rules: Sequence[Rule], node: ir.Node, edge: int | None = None, gradients: Gradients | None = None
+    engine: Engine, rules: Sequence[Rule], node: ir.Node, edge: int | None = None, carried: Carried | None = None
 ) -> Iterator[Match]:
+    """A commutative rule comes once for each order that fits."""
     for rule in rules:
-        if (edge is None or rule.may_serve(edge)) and isinstance(
-            found := attempt(engine, rule, node, edge, gradients), Found
-        ):
-            yield Match(rule, node, found)
+        for pattern in rule.patterns if edge is None or rule.may_serve(edge) else ():
+            if isinstance(found := _attempt_order(engine, rule, pattern, node, edge, carried), Found):
+                yield Match(rule, node, found)
 
 
 def choose(
-    engine: Engine, rules: Sequence[Rule], node: ir.Node, edge: int | None = None, gradients: Gradients | None = None
+    engine: Engine, rules: Sequence[Rule], node: ir.Node, edge: int | None = None, carried: Carried | None = None
 ) -> Match | None:
     """The first of `rules` that fits. It is an error if another of the same standing fits too."""
-    best = next(matches(engine, rules, node, edge, gradients), None)
-    if best is None or best.rule.cut == "stop" or (best.rule.bundled and not engine.strict):
+    best = next(matches(engine, rules, node, edge, carried), None)
+    if best is None or best.rule.cut == "stop" or (best.rule.trusted and not engine.strict):
         return best
     rule, later = best.rule, rules[rules.index(best.rule) + 1 :]
-    rivals = [r for r in later if r.bundled == rule.bundled and not engine.library.outranks(rule, r)]
-    for rival in matches(engine, rivals, node, edge, gradients):
-        message = f"the rules {rule.name} and {rival.rule.name} both fit node {describe(node)}"
-        hint = f"say which wins: rule {rival.rule.name} over {rule.name}: ...   ({rule.name} is at {rule.syntax.span})"
-        raise RuleError(rival.rule.syntax.span, message, hint)
+    rivals = [other for other in later if other.rank == rule.rank and not rule.outranks(other)]
+    for rival, *_ in matches(engine, rivals, node, edge, carried):
+        message = f"the rules {rule.name} and {rival.name} both fit node {describe(node)}"
+        hint = f"say which wins: rule {rival.name} over {rule.name}: ...   ({rule.name} is at {rule.syntax.span})"
+        if rival.home is not rule.home and not rule.trusted:
+            hint = f"they come from two sets of one rank; leave one out ({rule.name} is at {rule.syntax.span})"
+        raise RuleError(rival.syntax.span, message, hint, code="overlap", rules=[rule.name, rival.name])
     return best
 
 
 def candidates(engine: Engine, kind: str, node: ir.Node) -> list[Rule]:
-    """The user's gradient rules are for the model's nodes, not for the parts of our losses and formulas.
+    """What users' rules say of carrying things through nodes is for the model's own, not for the parts of our formulas.
 
     Only one that stops a tensor, whatever reads it, or one for an operator that has no other, reaches those.
     """
     rules = engine.library.candidates(kind, (node.domain, node.op_type))
-    if kind != GRADIENT or node in engine.program.native or not any(rule.bundled for rule in rules):
+    if not rules or not rules[0].carried or node in engine.program.native or not rules[-1].trusted:
         return rules
-    return [rule for rule in rules if rule.bundled or (rule.cut and ("", ANY_OPERATOR) in rule.operators)]
+    return [rule for rule in rules if rule.trusted or (rule.cut and ("", ANY_OPERATOR) in rule.operators)]
 
 
-def role(engine: Engine, node: ir.Node, edge: int) -> str | None:
-    """What a `Role` rule says that this input is for."""
-    if (match := choose(engine, candidates(engine, ROLE, node), node, edge)) is None:
+def ask(engine: Engine, question: str, node: ir.Node, edge: int | None = None) -> tuple[Rule, Any] | None:
+    """The rule that answers a question about a node or one of its inputs, and its answer."""
+    if (match := choose(engine, candidates(engine, question, node), node, edge)) is None:
         return None
     try:
-        found = evaluate(engine, match.rule, node, match.rule.replacement, match.found.bindings)
-        if not isinstance(found, str):
-            raise Fault('a Role rule gives a string, such as "weight"')
+        answer = evaluate(engine, match.rule, node, match.rule.replacement, match.found.bindings)
     except Fault as fault:
         raise located(fault, match.rule, node) from None
-    engine.roles_used.add(match.rule)
-    return found
-
-
-def roles(engine: Engine, value: ir.Value) -> list[tuple[ir.Node, str | None]]:
-    """The role of a tensor at each node that reads it, seen through the nodes that give only a "view" of it."""
-    found, pending = [], [value]
-    while pending:
-        for node, edge in pending.pop().uses():
-            if (kind := role(engine, node, edge)) == "view":
-                pending += node.outputs
-            else:
-                found.append((node, kind))
-    return found
+    engine.answered.add(match.rule)
+    return match.rule, answer

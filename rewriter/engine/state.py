@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from rewriter.base.diagnostics import Message
+from rewriter.engine.passes import Pass, Policy
 from rewriter.ir.program import Program
 from rewriter.lang.context import Context
 from rewriter.lang.library import Library
+from rewriter.lang.matching import Mismatch
 from rewriter.lang.rules import Rule
 
 CAPTURED = -1
@@ -23,7 +26,7 @@ class Firing(NamedTuple):
     rule: Rule | None
     node: ir.Node
     tensor: ir.Value | None = None
-    """The tensor that a gradient rule gave a gradient to."""
+    """The tensor that a question was about."""
     cause: Firing | None = None
     """The firing that emitted the node."""
     depth: int = 0
@@ -57,7 +60,7 @@ class Blocker(NamedTuple):
     edge: int
     arity: int
     output: str
-    reason: str = ""
+    reason: Message
 
 
 class Step(NamedTuple):
@@ -85,20 +88,31 @@ class Sweep(NamedTuple):
 class Engine:
     op: Context
     library: Library
+    policies: Mapping[str, Policy]
+    """The usual policy of each phase."""
     strict: bool = False
-    """Whether bundled rules, like the user's, may not overlap without a declared priority."""
+    """Whether trusted rules, like all others, may not overlap without a declared priority."""
     trace: list[Firing] = field(default_factory=list)
     cuts: list[Cut] = field(default_factory=list)
     blockers: list[Blocker] = field(default_factory=list)
     sweeps: list[Sweep] = field(default_factory=list)
     """The outermost sweeps; the others are in their steps."""
-    roles_used: set[Rule] = field(default_factory=set)
+    answered: set[Rule] = field(default_factory=set)
+    """The rules that answered a question without emitting anything."""
+    tried: dict[Rule, tuple[ir.Node, Mismatch | None]] = field(default_factory=dict)
+    """For each rule that is not trusted, the node at which it came closest to fitting."""
+    spent: dict[ir.Node, list[Rule]] = field(default_factory=dict)
+    """The rules that fired at a node and left it in place."""
     origins: dict[ir.Node, Firing] = field(default_factory=dict)
     """The firing that emitted each node."""
     firing: Firing | None = None
-    """The gradient rule that is being evaluated."""
+    """The firing that is being evaluated."""
     most_firings: int = 0
 
     @property
     def program(self) -> Program:
         return self.op.program
+
+    def under(self, policy: Policy) -> Pass:
+        """All its rule sets, as a pass."""
+        return Pass(self.library, policy)

@@ -1,6 +1,6 @@
 """Brings nodes of another opset to the model's.
 
-Where an operator's meaning changed, a rule of the `upgrade` phase says how. Otherwise its attributes are passed
+Where an operator's meaning changed, a rule of the given pass says how. Otherwise its attributes are passed
 by name to the new schema, which turns those that have become inputs into constants.
 """
 
@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import Fault, ModelError
 from rewriter.engine import firing, worklist
+from rewriter.engine.passes import Pass
 from rewriter.engine.state import Engine
 from rewriter.ir import schemas
 from rewriter.ir.program import describe
@@ -19,13 +20,13 @@ from rewriter.ir.program import describe
 _HINTS = ("consumed_inputs", "output_sequence")  # attributes of the first opsets that never changed a result
 
 
-def upgrade(engine: Engine, nodes: Iterable[ir.Node]) -> None:
+def upgrade(engine: Engine, pass_: Pass, nodes: Iterable[ir.Node]) -> None:
     program = engine.program
     others = [node for node in nodes if node.domain == "" and node.version not in (None, program.opset)]
     for node in others:
         for hint in _HINTS:
             node.attributes.pop(hint, None)
-    worklist.run(engine, "upgrade", others)
+    worklist.sweep(engine, pass_, others)
     for node in others:
         target = schemas.standard("", node.op_type, program.opset)
         if node in program.retired or (target is not None and _accepts(target, node)):

@@ -1,43 +1,85 @@
-"""Runs the forward rules of one phase to a fixed point.
+"""Runs a pass to a fixed point.
 
-Patterns look only towards a node's inputs. So one pass in dependency order is enough, if what a rule emits is
-visited before the nodes that follow: no node can match later because of a change behind it.
+Patterns look only towards a node's inputs. So one sweep in dependency order is enough, if what a rule emits is
+visited before the nodes that follow. Only `uses` looks the other way: a node at which it was asked waits, and is
+tried again once the others have had their turn.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import dataclasses
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
 from rewriter.base.diagnostics import Fault, Unknown
 from rewriter.engine import firing, selection
+from rewriter.engine.passes import Pass
 from rewriter.engine.state import Engine
-from rewriter.ir import schemas
-from rewriter.ir.program import subgraphs
+from rewriter.ir import ordering, schemas
 
 
-def inner_first(graph: ir.Graph) -> Iterator[ir.Node]:
-    for node in graph:
-        for body in subgraphs(node):
-            yield from inner_first(body)
-        yield node
+def run(engine: Engine, pass_: Pass) -> None:
+    """Over the whole graph."""
+    ranks = sorted({rule.rank for rule in pass_.rules.given_rules if rule.kind == pass_.policy.phase}, reverse=True)
+    lowest = pass_.rules.sets[-1].rank if pass_.rules.sets else 0
+    for least in (rank for rank in ranks if pass_.policy.defers and rank > lowest):
+        higher = pass_.rules.only(lambda rule, least=least: rule.rank >= least)  # type: ignore[misc]
+        _settle(engine, dataclasses.replace(pass_, rules=higher))
+    _settle(engine, pass_)
 
 
-def run(engine: Engine, phase: str, nodes: Iterable[ir.Node], bundled: bool = True) -> None:
-    """`nodes` are in dependency order. Without `bundled`, only the user's rules fire."""
-    program, pending = engine.program, list(nodes)[::-1]
+def _settle(engine: Engine, pass_: Pass) -> None:
+    program = engine.program
+    try:
+        while True:
+            fired = len(engine.trace)
+            waiting = sweep(engine, pass_, ordering.in_order(program))
+            if not waiting or (len(engine.trace) == fired and program.unread == ordering.unread(program)):
+                return
+            program.unread, fired = ordering.unread(program), len(engine.trace)
+            sweep(engine, pass_, reversed(waiting))  # against the flow, in which direction a firing takes readers away
+            if len(engine.trace) == fired:
+                return
+    finally:
+        program.unread = set()
+
+
+def sweep(engine: Engine, pass_: Pass, nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    """Over these nodes, and all that rules emit for them. Returns the nodes that wait."""
+    program, pending, waiting = engine.program, list(nodes)[::-1], []
     while pending:
         node = pending.pop()
-        rules = [rule for rule in selection.candidates(engine, phase, node) if bundled or not rule.bundled]
-        if not rules or node in program.retired or not any(firing.is_used(engine, value) for value in node.outputs):
+        if not pass_.candidates(node) or node in program.retired or node in program.unread:
             continue
-        if (match := selection.choose(engine, rules, node)) is None:
-            continue
+        if any(firing.is_used(engine, value) for value in node.outputs):
+            engine.op.looked_ahead = False
+            pending += reversed(_visit(engine, pass_, node))
+            if engine.op.looked_ahead and node not in program.retired:
+                waiting.append(node)
+    return waiting
+
+
+def _visit(engine: Engine, pass_: Pass, node: ir.Node) -> list[ir.Node]:
+    """Fire the best rule that can be fired, and return the nodes to visit next."""
+    rules, is_marker = pass_.candidates(node), node.domain == schemas.MARKER_DOMAIN
+    if spent := engine.spent.get(node):
+        rules = [rule for rule in rules if rule not in spent]
+    while (match := selection.choose(engine, rules, node)) is not None:
         engine.op.memo.clear()
         try:
-            pending += reversed(firing.rewrite(engine, match))
+            emitted = firing.rewrite(engine, match, pass_.policy, yields=not is_marker)
+        except firing.Undoing:
+            rules = [rule for rule in rules if rule is not match.rule]
+            continue
         except Fault as fault:
-            optional = phase == "finish" and match.rule.bundled and node.domain != schemas.MARKER_DOMAIN
-            if not (optional and isinstance(fault, Unknown)):
-                raise selection.located(fault, match.rule, node) from None
+            if pass_.policy.optional and match.rule.trusted and not is_marker and isinstance(fault, Unknown):
+                return []
+            raise selection.located(fault, match.rule, node) from None
+        if pass_.after is not None:
+            pass_.after(match.rule, [node, *match.found.inner], emitted)
+        if node in engine.program.retired:
+            return emitted
+        engine.spent.setdefault(node, []).append(match.rule)
+        return [node, *emitted]
+    return []

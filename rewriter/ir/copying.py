@@ -58,10 +58,11 @@ def copy_nodes(
         for old, new in zip(node.outputs, copy.outputs):
             values[old] = new
             program.aliases[new] = program.aliases.get(old, old.name or "")
+            program.makers[new] = program.maker(old)
             new.type, new.shape = old.type, old.shape
             if not old.name:
                 new.name = ""
-            for marks in (program.stopped, program.variable):
+            for marks in (program.stopped, program.detached, program.variable):
                 if old in marks:
                     marks.add(new)
         if infer:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -115,6 +115,8 @@ def settle(program: Program, graph: ir.Graph, keep: Iterable[ir.Value] = ()) -> 
     for node in order:
         for body in subgraphs(node):
             settle(program, body, [value for value in keep if value.graph is body])
+    if graph is program.graph:
+        program.sorted_at = len(program.emitted)
 
 
 def sort(graph: ir.Graph) -> None:
@@ -123,3 +125,30 @@ def sort(graph: ir.Graph) -> None:
     for node in graph:
         for body in subgraphs(node) if node.attributes else ():
             sort(body)
+
+
+def inner_first(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph:
+        for body in subgraphs(node):
+            yield from inner_first(body)
+        yield node
+
+
+def in_order(program: Program) -> list[ir.Node]:
+    """All nodes in dependency order, those of a body before its owner. Sorts the graph if rules have added to it."""
+    if program.sorted_at != len(program.emitted):
+        sort(program.graph)
+        program.sorted_at = len(program.emitted)
+    return list(inner_first(program.graph))
+
+
+def unread(program: Program, keep: Iterable[ir.Value] = ()) -> set[ir.Node]:
+    """The nodes that no output, no marked tensor and nothing in `keep` depends on."""
+    held = [*program.graph.outputs, *map(program.current, (*program.pinned, *program.stopped, *keep))]
+    needed, pending = set(), [value.producer() for value in held]
+    while pending:
+        if (node := pending.pop()) is not None and node not in needed:
+            needed.add(node)
+            read = (*node.inputs, *(value for body in subgraphs(node) for value in body.outputs))
+            pending += (value.producer() for value in read if value is not None)
+    return set(inner_first(program.graph)) - needed

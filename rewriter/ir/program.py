@@ -60,6 +60,10 @@ class Program:
         self.variable: set[ir.Value] = set()
         """Tensors that may be trained or differentiated, so that no rule may read their stored value."""
         self.stopped: set[ir.Value] = set()
+        self.detached: set[ir.Value] = set()
+        """The stopped tensors that rules made."""
+        self.exposed: dict[tuple[str, ir.Value], ir.Value] = {}
+        """For each name and tensor that a rule made an output of, the copy that becomes that output."""
         self.pinned: set[ir.Value] = set()
         """Tensors that must stay as they are named, and that no pattern may swallow."""
         self.updates: dict[ir.Value, ir.Value] = {}
@@ -67,12 +71,18 @@ class Program:
         self.added_weights: list[ir.Value] = []
         self.aliases: dict[ir.Value, str] = {}
         """The names by which rules know copies of the model's tensors."""
+        self.makers: dict[ir.Value, str] = {}
+        """For such copies and for replacements, the name of the node that made the model's own tensor."""
         self.native: set[ir.Node] = {
             node for graph in (self.graph, *(f.graph for f in model.functions.values())) for node in all_nodes(graph)
         }
         """The model's own nodes, their copies and new spellings, and what the user's forward rules made of them."""
         self.retired: set[ir.Node] = set()
+        self.unread: set[ir.Node] = set()
+        """While a pass settles, the nodes that no result depends on any more."""
         self.emitted: list[ir.Node] = []
+        self.sorted_at = 0
+        """The length of `emitted` when the graph was last in dependency order."""
         self.spare_outputs: dict[ir.Node, int] = {}
         """Nodes that were given optional outputs on trial, with the number that they had."""
         self._signatures: dict[tuple[str, str, int | None], Signature] = {}
@@ -120,6 +130,11 @@ class Program:
 
     # ---- Names
 
+    def maker(self, value: ir.Value) -> str:
+        """The name of the node that made a tensor, or that made the one which it stands for."""
+        node = value.producer()
+        return self.makers.get(value, node is not None and node.name) or ""
+
     def unused_name(self, wanted: str, joint: str = "_") -> str:
         name = wanted
         while name in self.names:
@@ -164,7 +179,7 @@ class Program:
     def move(self, old: ir.Value, new: ir.Value, take_over: bool) -> None:
         """Let `new` serve wherever `old` did. With `take_over` it also gets the name, marks and declaration."""
         if take_over:
-            name = old.name or ""
+            name, self.makers[new] = old.name or "", self.maker(old)
             self.christen(old, f"{name}_replaced")
             self.christen(new, name)
             new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string

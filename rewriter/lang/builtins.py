@@ -92,11 +92,16 @@ def _value(op: Context, t: Any) -> Any:
 
 def _uses(op: Context, t: Any) -> int:
     def count(value: ir.Value, depth: int) -> int:
-        readers = (node for node, _ in value.uses())
+        readers = (node for node, _ in value.uses() if node not in op.program.unread)
         live = sum(depth == 0 or any(count(output, depth - 1) for output in node.outputs) for node in readers)
         return live + op.program.is_held(value)
 
+    op.looked_ahead = True
     return count(op.program.current(_tensor_argument(t)), 3)
+
+
+def _node(op: Context, t: Any) -> str:
+    return op.program.maker(op.program.current(_tensor_argument(t)))
 
 
 def _stored(op: Context, t: Any) -> bool:
@@ -163,6 +168,28 @@ def _state(op: Context, name: Any, shape: Any, like: Any, start: Any = 0) -> ir.
         initial = ir.LazyTensor(lambda: ir.Tensor(np.broadcast_to(fill, dims)), dtype, ir.Shape(dims))
         op.states[name] = op.add_input(name, Fact(dtype, tuple(dims)), initial)
     return op.states[name]
+
+
+def _detach(op: Context, t: Any) -> Any:
+    if not isinstance(t, ir.Value):
+        return t
+    op.program.stopped.add(copy := op.copy(t))
+    op.program.detached.add(copy)
+    return copy
+
+
+def _output(op: Context, name: Any, t: Any) -> Any:
+    if not _text(name):
+        raise Fault("an output needs a name")
+    if op.dry:
+        return t
+    if op.graph is not op.program.graph:
+        raise Fault("a tensor inside the body of If, Loop or Scan cannot be an output of the model")
+    key = name, op.tensor(t)
+    if key not in op.program.exposed:
+        op.program.exposed[key] = copy = op.copy(key[1])
+        op.program.pinned.add(copy)
+    return t
 
 
 # ---- Lists, text and numbers
@@ -255,8 +282,13 @@ def _split(op: Context, text: Any, separator: Any) -> list[str]:
     return _text(text).split(separator) if _text(separator) else list(_text(text))
 
 
+def _option(op: Context, name: Any) -> Any:
+    op.options_read.setdefault(_text(name), op.rule)
+    return op.options.get(name)
+
+
 def _fail(op: Context, message: Any) -> None:
-    raise Unknown(_text(message))
+    raise Unknown(_text(message), "refused")
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -265,6 +297,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "dim": _dim,
     "dtype": _dtype,
     "name": _name,
+    "node": _node,
     "value": _value,
     "uses": _uses,
     "stored": _stored,
@@ -277,12 +310,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "named": _named,
     "cast": _cast,
     "assume": _assume,
+    "detach": _detach,
+    "output": _output,
     "input": _input,
     "state": _state,
     "weight": new_weight,
     "latest": lambda op, t: op.program.updates.get(_tensor_argument(t), t),
     "pullback": lambda op, function, x, g: op.pullback(_function(function), _tensor_argument(x), g),
-    "option": lambda op, name: op.options.get(_text(name)),
+    "option": _option,
     "opset": lambda op: op.program.version(op.root) if op.root and not op.root.domain else op.program.opset,
     "fail": _fail,
     "len": lambda op, items: len(sequence(items)),

@@ -3,48 +3,102 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from rewriter.base.diagnostics import RuleError, Span, counted, suggestion
 from rewriter.ir import schemas
 from rewriter.ir.schemas import OperatorId, Signature
-from rewriter.lang import builtins, samples, tree
-from rewriter.lang.expressions import QUESTIONS, Resolver, builtin_signature
+from rewriter.lang import builtins, bundle, samples, tree
+from rewriter.lang.expressions import QUESTIONS, builtin_signature
+from rewriter.lang.library import Library
 from rewriter.lang.matching import ANY_OPERATOR, has_focus
-from rewriter.lang.rules import GRADIENT, ROLE, Rule
+from rewriter.lang.rules import Rule
+from rewriter.lang.rulesets import RuleSet
 
 Scope = frozenset[str]
+Checked = TypeVar("Checked", bound=RuleSet)
+
+
+def checked(home: Checked) -> Checked:
+    """Raises `RuleError` at the first fault."""
+    checker = Checker(home, Library([home]).declarations)
+    for item in home.items():
+        checker.item(item)
+    return home
 
 
 @dataclass(frozen=True)
 class Checker:
-    resolve: Resolver
-    definition_names: Callable[[], Iterable[str]]
+    home: RuleSet
     declared: Mapping[OperatorId, Signature]
     in_example: bool = False
 
     # ---- Items
 
+    def item(self, item: tree.Item) -> None:
+        match item:
+            case tree.Rule():
+                self.rule(self.home.rules[item.name])
+                self.priority(self.home.rules[item.name])
+            case tree.Definition():
+                self.definition(item)
+            case tree.Operator():
+                self.operator(item)
+            case tree.Example():
+                self.example(item)
+            case tree.Phase() if item.name not in (phases := self.home.phases):
+                hint = suggestion(item.name, phases) or f"the phases are {', '.join(phases)}"
+                raise RuleError(item.span, f"unknown phase {item.name!r}", hint)
+            case tree.Setting():
+                self.setting(item)
+            case tree.Phases() | tree.Question() | tree.Family() if not self.home.trusted:
+                raise RuleError(item.span, "only bundled files declare phases, questions and families")
+
     def rule(self, rule: Rule) -> None:
         syntax = rule.syntax
         scope = self.pattern(rule.pattern)
         marks = [part for part in tree.walk(rule.pattern) if isinstance(part, tree.Capture) and part.focus]
-        if rule.kind in (GRADIENT, ROLE) and not marks:
+        if rule.marks_input and not marks:
             raise RuleError(rule.pattern.span, "no input is marked", "put '@' before the input that this rule is for")
-        if extra := marks[1 if rule.kind in (GRADIENT, ROLE) else 0 :]:
+        if extra := marks[rule.marks_input :]:
             hint = "write one rule for each input" if len(marks) > 1 else "it belongs inside Grad(...)"
             raise RuleError(extra[0].span, "this '@' is one too many", hint)
-        for gradient in rule.gradients:
-            if gradient.name in scope:
-                raise RuleError(gradient.span, f"{gradient.name} is already a name in this pattern")
-        named = frozenset(gradient.name for gradient in rule.gradients) - {"_"}
+        for name in rule.carried:
+            if name.name in scope:
+                raise RuleError(name.span, f"{name.name} is already a name in this pattern")
+        named = frozenset(name.name for name in rule.carried) - {"_"}
         if syntax.guard is not None:
             self.expression(syntax.guard, scope if rule.cut else scope | named)
-        if rule.cut and rule.kind == GRADIENT and rule.deep:
+        if rule.cut and rule.carried and rule.deep:
             raise RuleError(marks[0].span, "a rule that gives `stop` or 0 marks an input of its outermost operator")
-        if not (rule.cut and rule.kind == GRADIENT):
+        if not (rule.cut and rule.carried):
             self.expression(syntax.body, scope | named)
+        _ = rule.patterns  # a commutative one may have too many
+
+    def priority(self, rule: Rule) -> None:
+        beaten = {other.name: other for other in self.home.beaten_by(rule)}
+        for name in rule.syntax.over:
+            if name.text not in beaten:  # the names of bundled rules may change, so no file may count on one
+                hint = suggestion(name.text, self.home.rules)
+                if not self.home.trusted and any(name.text in other.rules for other in bundle.sets().values()):
+                    hint = f"your rules always win over bundled ones; leave {name.text} out"
+                raise RuleError(name.span, f"none of your rules is named {name.text}", hint)
+            if beaten[name.text] is not rule and beaten[name.text].outranks(rule):
+                raise RuleError(name.span, f"{rule.name} and {name.text} are each declared over the other")
+
+    def setting(self, item: tree.Setting) -> None:
+        marker = item.declared.marker
+        patterns = (rule.pattern for rule in self.home.rules.values() if schemas.operator_id(marker) in rule.operators)
+        if marker not in schemas.MARKERS or not any(
+            p.others or item.name in (n.name for n in p.named) for p in patterns
+        ):
+            hint = f'a setting is of Loss or of Optimizer, whose rule binds it: kind="...", {item.name}={item.name}?'
+            raise RuleError(item.span, f"no {marker} rule here takes {item.name}", hint)
+        twins = (o for o in self.home.items(tree.Setting) if (o.name, o.declared.marker) == (item.name, marker))
+        if (first := next(twins)) is not item:
+            raise RuleError(item.span, f"{item.name} is defined twice", f"first at {first.span}")
 
     def definition(self, definition: tree.Definition) -> None:
         scope: Scope = frozenset()
@@ -57,6 +111,10 @@ class Checker:
         dataclasses.replace(self, in_example=True).expression(definition.body, scope)  # an example may call it
 
     def operator(self, operator: tree.Operator) -> None:
+        key = schemas.operator_id(operator.name)
+        if not self.home.trusted and (key[0] in ("", schemas.MARKER_DOMAIN) or key in schemas.versions()):
+            raise RuleError(operator.span, "only an operator of another domain can be declared", "write domain::Name")
+        self.declared[key]  # its defaults must be constants
         scope = frozenset([*(part.name for part in operator.inputs), *(part.name for part in operator.attributes)])
         if len(scope - {"_"}) < sum(p.name != "_" for p in operator.inputs) + len(operator.attributes):
             raise RuleError(operator.span, "two inputs or attributes of this operator have one name")
@@ -66,19 +124,19 @@ class Checker:
 
     def example(self, example: tree.Example) -> None:
         for expr in (example.body, *(setting.value for setting in example.settings if setting.value)):
-            Checker(self.resolve, self.definition_names, self.declared, True).expression(expr, frozenset())
+            dataclasses.replace(self, in_example=True).expression(expr, frozenset())
 
     # ---- Operators
 
     def signatures(self, name: str, span: Span) -> list[Signature]:
         """Every version of an operator; none for one that nothing describes."""
         operator = schemas.operator_id(name)
-        if name in (GRADIENT, ROLE):
+        if name in self.home.questions:
             raise RuleError(span, f"{name} can only start a rule", "inside a replacement, differentiate with pullback")
         found = schemas.history(operator) or ([self.declared[operator]] if operator in self.declared else [])
         if not found and name != ANY_OPERATOR and operator[0] in {domain for domain, _ in schemas.versions()}:
             known = [schemas.operator_text(*key) for key in (*schemas.versions(), *self.declared)]
-            hint = suggestion(name, [*known, GRADIENT, ROLE, *schemas.MARKERS])
+            hint = suggestion(name, [*known, *self.home.questions, *schemas.MARKERS])
             raise RuleError(
                 span, f"unknown operator {name}", hint or f"an operator of your own is written domain::{name}"
             )
@@ -135,7 +193,7 @@ class Checker:
                     expr.span, "`stop` can only be the whole replacement of a Grad rule", "put a condition after `when`"
                 )
             case tree.Variable(name=name) if (
-                name not in scope and name not in builtins.CONSTANTS and not self.resolve(name)
+                name not in scope and name not in builtins.CONSTANTS and not self.home.resolve(name)
             ):
                 hint = suggestion(name, [*sorted(scope), *builtins.CONSTANTS]) or (
                     f"in reach: {', '.join(sorted(scope))}" if scope else ""
@@ -180,7 +238,7 @@ class Checker:
         functions = {**builtins.FUNCTIONS, **(samples.FUNCTIONS if self.in_example else {})}
         count = sum(argument.name is None for argument in call.arguments)
         named = [argument.name for argument in call.arguments if argument.name]
-        if (definition := self.resolve(call.name)) is not None:
+        if (definition := self.home.resolve(call.name)) is not None:
             parameters = [(p.name, p.value is None) for p in definition.syntax.parameters]
         elif call.name in QUESTIONS:
             if len(call.arguments) != 1 or named or call.arguments[0].spread:
@@ -195,7 +253,9 @@ class Checker:
             raise RuleError(call.span, f"{call.name} makes an input of an example, and can stand only there")
         else:
             operators = [name for domain, name in schemas.versions() if not domain]
-            hint = suggestion(call.name, [*functions, *QUESTIONS, *self.definition_names(), *operators])
+            hint = suggestion(call.name, [*functions, *QUESTIONS, *self.home.definition_names(), *operators])
+            if owner := next((other for other in self.home.imports if call.name in other.definitions), None):
+                hint = f"{owner.name} has one, but does not export it"
             raise RuleError(call.span, f"unknown function {call.name}", hint)
         rest = dict(parameters[count:])
         wrong = count > len(parameters) or set(named) - set(rest) or any(rest[key] for key in set(rest) - set(named))

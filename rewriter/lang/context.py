@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import Fault
+from rewriter.base.diagnostics import Fault, Message
 from rewriter.ir.builder import Builder
 from rewriter.ir.program import Program
 
@@ -25,12 +25,20 @@ class Context(Builder):
         super().__init__(program)
         self.options = dict(options or {})
         """What the builtin `option` reads."""
-        self.notes: dict[str, int] = {}
-        """Each text that a `note` statement gave, with how often."""
+        self.options_read: dict[str, str] = {}
+        """Each name that it was asked for, with the first rule that asked."""
+        self.notes: dict[str, Message] = {}
+        """What `note` statements said."""
         self.memo: dict[Any, Any] = {}
         """The results of definitions, shared by the gradient rules of one node."""
         self.states: dict[str, ir.Value] = {}
         self.root: ir.Node | None = None
+        self.rule = ""
+        """The name of the rule that is running."""
+        self.dry = False
+        """Whether it runs only to learn something, so that it must not add outputs to the model."""
+        self.looked_ahead = False
+        """Whether it asked about a tensor's readers, which later firings may change."""
         self.work = 0
         self.calls = 0
         self.transparent: Callable[[ir.Value], bool] = lambda value: True
@@ -38,6 +46,10 @@ class Context(Builder):
         self.pullback: Callable[..., Any] = _unavailable
         self.sample: Callable[..., ir.Value] = _unavailable
         """Makes an input of an `example`; see `samples.py`."""
+
+    def note(self, text: str) -> None:
+        earlier = self.notes[text].rules if text in self.notes else ()
+        self.notes[text] = Message(text, "rule", dict.fromkeys(filter(None, [*earlier, self.rule])))
 
     def charge(self, amount: int) -> None:
         self.work += amount

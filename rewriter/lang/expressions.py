@@ -64,7 +64,8 @@ Resolver = Callable[[str], Definition | None]
 def _frozen(op: Context, value: Any) -> Any:
     if isinstance(value, list):
         op.charge(len(value) // 4)
-        return tuple(_frozen(op, item) for item in value)
+        is_flat = set(map(type, value)) == {ir.Value}  # such as the many inputs of a Concat
+        return tuple(value if is_flat else (_frozen(op, item) for item in value))
     if isinstance(value, NamedArguments):
         return tuple((name, _frozen(op, item)) for name, item in value.items())
     return type(value), value
@@ -357,8 +358,7 @@ def _statement(statement: tree.Let | tree.Next | tree.Note, sub: Callable[..., C
         if isinstance(statement, tree.Let):
             _assign(statement.names, result, env)
         elif isinstance(statement, tree.Note):
-            text = result if isinstance(result, str) else shown(result)
-            op.notes[text] = op.notes.get(text, 0) + 1
+            op.note(result if isinstance(result, str) else shown(result))
         else:
             target = env.get(statement.target.name)
             if not (type(target) is ir.Value and builtins.FUNCTIONS["stored"](op, target)):

@@ -26,11 +26,18 @@ def read_sources(paths: Iterable[str | os.PathLike[str] | Source]) -> list[Sourc
     return [file if isinstance(file, Source) else _read(file) for file in files.values()]
 
 
+def holds_rules(path: str | os.PathLike[str]) -> bool:
+    """Whether this is a file, or a folder with a `.rules` file under it."""
+    return bool(_rule_files(Path(path))) if os.path.isdir(path) else os.path.exists(path)
+
+
+def _rule_files(folder: Path) -> list[Path]:
+    found = (p for p in folder.rglob("*") if p.suffix.lower() == ".rules" and not p.name.startswith("."))
+    return sorted(file for file in found if not file.is_dir())
+
+
 def _files_at(path: Path) -> list[Path]:
-    if not os.path.isdir(path):
-        return [path]
-    found = (p for p in path.rglob("*") if p.suffix.lower() == ".rules" and not p.name.startswith("."))
-    if files := sorted(file for file in found if not file.is_dir()):
+    if files := _rule_files(path) if os.path.isdir(path) else [path]:
         return files
     raise FileError(f"the folder {path} holds no .rules file")
 

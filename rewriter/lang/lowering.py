@@ -10,10 +10,10 @@ from typing import Any
 import lark
 
 from rewriter.base.diagnostics import RuleError, Source, Span
-from rewriter.lang import tree
+from rewriter.lang import settings, tree
 
 _KEYWORDS = {"NONE": None, "TRUE": True, "FALSE": False}
-_LISTS = ("names", "settings", "parameters", "formals", "attributes", "results", "p_operators")
+_LISTS = ("names", "settings", "parameters", "formals", "attributes", "results", "bounds", "p_operators")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,13 +47,15 @@ def _literal(kind: str, token: tree.Name) -> Any:
 def _item(kind: str, parts: list[Any]) -> Any:
     match kind, parts:
         case "phase", [name]:
-            return name
-        case "inexact", [reason]:
-            return _literal("STRING", reason)
-        case "definition", [name, parameters, body]:
-            return tree.Definition(name.span, name.text, parameters, body)
-        case "rule", [name, inexact, over, pattern, guard, body]:
-            return tree.Rule(name.span, name.text, inexact, over or (), pattern, guard, body)
+            return tree.Phase(name.span, name.text)
+        case "import", [name]:
+            return tree.Import(name.span, _literal("STRING", name))
+        case "definition", [export, name, parameters, body]:
+            return tree.Definition(name.span, name.text, parameters, body, export is not None)
+        case "manner", _:
+            return parts
+        case "rule", [name, *manners, pattern, guard, body]:
+            return _rule(name, manners, pattern, guard, body)
         case "example", [keyword, body, settings]:
             return tree.Example(keyword.span, body, settings or ())
         case "operator", [name, inputs, attributes, outputs]:
@@ -62,6 +64,43 @@ def _item(kind: str, parts: list[Any]) -> Any:
             return tree.Parameter(name.span, name.text, value)
         case "required_formal" | "optional_formal" | "variadic_formal", [name]:
             return tree.Capture(name.span, name.text, kind == "optional_formal", rest=kind == "variadic_formal")
+    return _declaration(kind, parts)
+
+
+def _rule(name: tree.Name, manners: list[list[Any]], pattern: Any, guard: Any, body: Any) -> tree.Rule:
+    said: dict[str, Any] = {}
+    for word, *detail in manners:
+        if word.text in said:
+            raise RuleError(word.span, f"this rule says {word.text} twice")
+        said[word.text] = detail[0] if detail else True
+    inexact = _literal("STRING", said["inexact"]) if "inexact" in said else None
+    return tree.Rule(name.span, name.text, inexact, said.get("over", ()), pattern, guard, body, "commutative" in said)
+
+
+def _declaration(kind: str, parts: list[Any]) -> Any:
+    match kind, parts:
+        case "length", [_, count]:
+            return settings.ANY_LENGTH if count is None else int(_literal("NUMBER", count))
+        case "bound", [sign, minus, number]:
+            return sign.text, _literal("NUMBER", number) * (-1 if minus else 1)
+        case "setting_declaration", [name, marker, type_, length, bounds, text]:
+            if type_.text not in settings.TYPES:
+                raise RuleError(type_.span, f"unknown type {type_.text}", f"the types are {', '.join(settings.TYPES)}")
+            if bounds and type_.text not in settings.NUMERIC:
+                raise RuleError(type_.span, "only a number or an integer has bounds")
+            declared = settings.Setting(name.text, marker.text, type_.text, length, bounds, _literal("STRING", text))
+            return tree.Setting(name.span, name.text, declared)
+        case "phases", [names]:
+            return tree.Phases(names[0].span, names)
+        case "question", [name, *parameters]:
+            if [isinstance(p, tree.Capture) and ("*" if p.rest else "x") for p in parameters] not in (
+                ["x"],
+                ["x", "*"],
+            ):
+                raise RuleError(name.span, "a question takes @input or node, and then perhaps *name")
+            return tree.Question(name.span, name.text, tuple(parameters))
+        case "family", [name, operators]:
+            return tree.Family(name.span, name.text, operators)
     raise AssertionError(f"the grammar rule {kind} has no lowering")
 
 

@@ -25,6 +25,9 @@ class Mismatch(NamedTuple):
     reason: str
     elsewhere: bool = False
     """Whether the rule is for another input of the node, so that the reason says nothing about the rule."""
+    code: str = "pattern"
+    about: str = ""
+    """The attribute that the node lacks."""
 
 
 class NamedArguments(dict[str, Any]):
@@ -83,8 +86,6 @@ def match_node(
     if edge is not None and not (edge in placed and has_focus(placed[edge])):
         return Mismatch(pattern.span, f"its '@' is not at input {edge}", elsewhere=True)
     for index, part in placed.items():
-        if type(part) is tree.Capture and part.rest:
-            continue
         if failure := _match_input(op, part, node, index, found, index in by_name):
             return failure
     if edge is None:
@@ -95,7 +96,7 @@ def match_node(
 def _place(
     pattern: tree.NodePattern, inputs: Any, edge: int | None, found: Found
 ) -> dict[int, tree.Pattern] | Mismatch:
-    """Which part of the pattern stands at which input."""
+    """Which part of the pattern stands at which input. The `*` lists are bound at once, and left out."""
     parts = pattern.inputs
     rests = [i for i, part in enumerate(parts) if type(part) is tree.Capture and part.rest]
     if not rests:
@@ -109,11 +110,14 @@ def _place(
     if min(lengths) < 0:
         return Mismatch(pattern.span, "the node has too few inputs")
     placed: dict[int, tree.Pattern] = {}
+    start = 0
     for position, part in enumerate(parts):
-        start, count = len(placed), lengths[rests.index(position)] if position in rests else 1
-        placed.update(dict.fromkeys(range(start, start + count), part))
-        if isinstance(part, tree.Capture) and part.rest and part.name != "_":
+        count = lengths[rests.index(position)] if position in rests else 1
+        if position not in rests:
+            placed[start] = part
+        elif isinstance(part, tree.Capture) and part.name != "_":
             found.bindings[part.name] = list(inputs[start : start + count])
+        start += count
     return placed
 
 
@@ -155,7 +159,7 @@ def match_value(op: Context, pattern: tree.NodePattern, value: ir.Value, found: 
     if failure := match_node(op, pattern, producer, found):
         return failure
     found.inner.append(producer)
-    if not op.transparent(value):
+    if producer is not op.root and not op.transparent(value):
         return Mismatch(pattern.span, f"{value.name!r} is named by a flag or one of your rules, so it must stay")
     return None
 
@@ -191,7 +195,8 @@ def _match_attribute(named: tree.NamedPattern, node: ir.Node, signature: Signatu
     if not isinstance(part, tree.Capture) or part.focus:
         return Mismatch(part.span, f"{named.name} is not an input in this opset")
     if value is None and not part.optional:
-        return Mismatch(part.span, f"the node has no {named.name}; write {named.name}={part.name}? to allow that")
+        reason = f"the node has no {named.name}; write {named.name}={part.name}? to allow that"
+        return Mismatch(part.span, reason, code="no-attribute", about=named.name)
     return _bind(part, part.name, value, found)
 
 
@@ -201,12 +206,13 @@ def _match_others(
     if pattern.others is not None and pattern.others.name is None:
         return None
     others = NamedArguments()
-    for index, value in enumerate(node.inputs):
+    takes_all = any(type(part) is tree.Capture and part.rest for part in pattern.inputs)
+    for index, value in enumerate(() if takes_all else node.inputs):
         if value is not None and index not in placed:
             formal = signature.formal(index)
             if pattern.others is None or formal is None or formal.variadic:
                 name = f" ({formal.name})" if formal else ""
-                return Mismatch(pattern.span, f"the pattern does not mention input {index}{name}")
+                return Mismatch(pattern.span, f"the pattern does not mention input {index}{name}", code="extra-input")
             others[formal.name] = value
     for name, attribute in node.attributes.items():
         if not any(named.name == name for named in pattern.named):

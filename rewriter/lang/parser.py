@@ -15,7 +15,8 @@ from rewriter.lang.lowering import Lowering
 
 DEEPEST_NESTING = 100
 _TERMINALS = {"NAME": "a name", "OP": "an operator", "NUMBER": "a number", "STRING": "a string", "$END": "the end"}
-_ITEMS = ("rule", "def", "op", "example", "phase")
+_ITEMS = ("rule", "def", "op", "example", "phase", "import", "export", "setting")
+_BUNDLED_ONLY = {"PHASES", "QUESTION", "FAMILY"}
 
 
 @functools.cache
@@ -24,7 +25,7 @@ def _parser() -> lark.Lark:
     return lark.Lark(grammar, parser="lalr", maybe_placeholders=True)
 
 
-def parse(source: Source, start: int = 0, end: int | None = None, phase: str = "prepare") -> list[tree.Item]:
+def parse(source: Source, start: int = 0, end: int | None = None, phase: str = tree.DEFAULT_PHASE) -> list[tree.Item]:
     """The items of a file, or of one stretch of it that begins in `phase`."""
     try:
         parsed = _parser().parse(lark.TextSlice(source.text, start, len(source.text) if end is None else end))
@@ -33,13 +34,8 @@ def parse(source: Source, start: int = 0, end: int | None = None, phase: str = "
     _check_nesting(source, parsed)
     items: list[tree.Item] = []
     for item in map(Lowering(source).lower, parsed.children):
-        if isinstance(item, tree.Name):
-            phase = item.text
-            if phase not in tree.PHASES:
-                hint = suggestion(phase, tree.PHASES) or f"the phases are {', '.join(tree.PHASES)}"
-                raise RuleError(item.span, f"unknown phase {phase!r}", hint)
-        else:
-            items.append(dataclasses.replace(item, phase=phase) if isinstance(item, tree.Rule) else item)
+        phase = item.name if isinstance(item, tree.Phase) else phase
+        items.append(dataclasses.replace(item, phase=phase) if isinstance(item, tree.Rule) else item)
     return items
 
 
@@ -69,7 +65,7 @@ def _explained(source: Source, error: lark.UnexpectedInput) -> RuleError:
         hints["."] = "a number has digits on both sides of its point; an operator with a domain is domain::Name"
         return RuleError(span, f"unexpected character {character!r}", hints.get(character, ""))
 
-    token, accepted = error.token, set(error.accepts or error.expected)
+    token, accepted = error.token, set(error.accepts or error.expected) - _BUNDLED_ONLY
     expected = sorted(_TERMINALS.get(name) or f"'{_parser().get_terminal(name).pattern.value}'" for name in accepted)
     if "SEMICOLON" in accepted and (token.type == "$END" or token in _ITEMS):
         end = token.end_pos if token.type == "$END" else len(source.text[: token.start_pos].rstrip())

@@ -3,41 +3,65 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from rewriter.base.diagnostics import RuleError
+from rewriter.base.diagnostics import RuleError, Span
 from rewriter.ir import schemas
-from rewriter.lang import tree
+from rewriter.lang import commuting, tree
 from rewriter.lang.context import Code
 from rewriter.lang.expressions import Resolver, compile_expression
 from rewriter.lang.matching import ANY_OPERATOR, has_focus
 
-GRADIENT, ROLE = "Grad", "Role"
-"""The kinds of rule that ask about one input of a node. A forward rule's kind is its phase."""
+if TYPE_CHECKING:
+    from rewriter.lang.rulesets import RuleSet
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
     syntax: tree.Rule
-    bundled: bool
+    home: RuleSet
     resolve: Resolver
     kind: str
+    """The name of the question that it answers; for a forward rule, its phase."""
     pattern: tree.NodePattern
-    gradients: tuple[tree.Capture, ...] = ()
+    question: tree.Question | None = None
+    carried: tuple[tree.Capture, ...] = ()
+    """Its names for what the question carries at each output."""
 
     @property
     def name(self) -> str:
         return self.syntax.name
+
+    @property
+    def rank(self) -> int:
+        return self.home.rank
+
+    @property
+    def trusted(self) -> bool:
+        return self.home.trusted
+
+    @property
+    def marks_input(self) -> bool:
+        return self.question is not None and self.question.marks_input
 
     @functools.cached_property
     def operators(self) -> frozenset[schemas.OperatorId]:
         return frozenset(schemas.operator_id(name.text) for name in self.pattern.operators)
 
     @functools.cached_property
+    def patterns(self) -> list[tree.NodePattern]:
+        """Each order in which it matches."""
+        if not self.syntax.commutative:
+            return [self.pattern]
+        return commuting.orders(self.pattern, self.home.family("commutative"))
+
+    @functools.cached_property
     def cut(self) -> str | None:
-        """ "stop" or "zero" for a gradient rule through which nothing flows."""
+        """ "stop" or "zero" for a rule through which nothing is carried."""
         body = self.syntax.body
-        if self.kind == GRADIENT and isinstance(body, tree.Literal) and body.value == 0:
+        if self.carried and isinstance(body, tree.Literal) and body.value == 0:
             return "zero"
         return "stop" if isinstance(body, tree.Stop) else None
 
@@ -48,25 +72,34 @@ class Rule:
         return any(isinstance(part, tree.NodePattern) and has_focus(part) for part in parts)
 
     @functools.cached_property
-    def _fixed_edge(self) -> int | None:
-        for index, part in enumerate(self.pattern.inputs):
-            if isinstance(part, tree.Capture) and part.rest:
-                break
-            if has_focus(part):
-                return index
-        return None
-
-    def asks_for(self, option: str) -> bool:
-        """Whether its guard reads this flag of `apply`."""
-        parts = tree.walk(self.syntax.guard) if self.syntax.guard else ()
-        calls = (part for part in parts if isinstance(part, tree.Call) and part.name == "option")
-        return any(
-            isinstance(part, tree.Literal) and part.value == option for call in calls for part in tree.walk(call)
-        )
+    def _edges(self) -> set[int | None]:
+        return set(map(_fixed_edge, self.patterns))
 
     def may_serve(self, edge: int) -> bool:
         """A quick test, before matching, of whether the focus can be at or under this input."""
-        return self._fixed_edge in (None, edge)
+        return edge in self._edges or None in self._edges
+
+    def outranks(self, other: Rule) -> bool:
+        """Whether it is declared `over` another rule, directly or through others."""
+        return (other.home, other.name) in self._beaten
+
+    @functools.cached_property
+    def _beaten(self) -> set[tuple[RuleSet, str]]:
+        seen, pending = set[tuple["RuleSet", str]](), [self]
+        while pending:
+            rule = pending.pop()
+            fresh = [other for other in rule.home.beaten_by(rule) if (other.home, other.name) not in seen]
+            seen.update((other.home, other.name) for other in fresh)
+            pending += fresh
+        return seen
+
+    @functools.cached_property
+    def options(self) -> dict[str, Span]:
+        """The options that it reads by name, also in the definitions that it uses, each with such a place."""
+        parts = () if self.resolve("option") else reachable(self.syntax, self.resolve)
+        calls = (part for part in parts if isinstance(part, tree.Call) and part.name == "option")
+        given = (argument.value for call in calls for argument in call.arguments)
+        return {str(name.value): name.span for name in given if isinstance(name, tree.Literal)}
 
     @functools.cached_property
     def guard(self) -> Code | None:
@@ -74,26 +107,45 @@ class Rule:
 
     @functools.cached_property
     def replacement(self) -> Code:
-        outputs = 1 if self.kind in (GRADIENT, ROLE) else max(1, len(self.pattern.outputs))
+        outputs = 1 if self.question else max(1, len(self.pattern.outputs))
         return compile_expression(self.syntax.body, self.resolve, outputs)
 
 
-def compile_rule(syntax: tree.Rule, bundled: bool, resolve: Resolver) -> Rule:
+def _fixed_edge(pattern: tree.NodePattern) -> int | None:
+    for index, part in enumerate(pattern.inputs):
+        if isinstance(part, tree.Capture) and part.rest:
+            break
+        if has_focus(part):
+            return index
+    return None
+
+
+def reachable(syntax: tree.Syntax, resolve: Resolver) -> Iterator[tree.Syntax]:
+    """All the parts of an item and of the definitions that it uses."""
+    seen, pending = set(), [(syntax, resolve)]
+    while pending:
+        item, resolver = pending.pop()
+        for part in tree.walk(item):
+            yield part
+            definition = resolver(part.name) if isinstance(part, tree.Call | tree.Variable) else None
+            if definition is not None and definition not in seen:
+                seen.add(definition)
+                pending.append((definition.syntax, definition.resolve))
+
+
+def compile_rule(syntax: tree.Rule, home: RuleSet) -> Rule:
     head = syntax.pattern
     if not isinstance(head, tree.NodePattern):
         raise RuleError(head.span, "a rule starts with an operator", "for example: Grad(Relu(@x), g) or Log(Exp(x))")
-    kind = head.operators[0].text
-    if kind not in (GRADIENT, ROLE):
-        return Rule(syntax, bundled, resolve, syntax.phase, head)
-    usage = "write Grad(Operator(@x), g)" if kind == GRADIENT else "write Role(Operator(@x))"
+    if (question := home.questions.get(head.operators[0].text)) is None:
+        return Rule(syntax, home, home.resolve, syntax.phase, head)
+    kind, noun, usage = question.name, question.carried, question.usage
     if len(head.operators) > 1 or head.named or head.others or head.outputs or not head.inputs:
-        raise RuleError(
-            head.span, f"{kind} takes a pattern{' and gradients' * (kind == GRADIENT)}, nothing else", usage
-        )
+        raise RuleError(head.span, f"{kind} takes a pattern{f' and {noun}s' if noun else ''}, nothing else", usage)
     subject, *rest = head.inputs
-    gradients = tuple(part for part in rest if isinstance(part, tree.Capture) and not part.focus)
-    if len(gradients) != len(rest) or bool(rest) != (kind == GRADIENT) or any(g.rest for g in gradients[:-1]):
-        wanted = "a name for each output's gradient" if kind == GRADIENT else "nothing"
+    carried = tuple(part for part in rest if isinstance(part, tree.Capture) and not part.focus)
+    if len(carried) != len(rest) or bool(rest) != bool(noun) or any(name.rest for name in carried[:-1]):
+        wanted = f"a name for each output's {noun}" if noun else "nothing"
         raise RuleError(head.span, f"after its pattern, {kind} takes {wanted}", usage)
     if isinstance(subject, tree.Capture) and subject.focus:
         if not isinstance(syntax.body, tree.Stop):
@@ -102,5 +154,6 @@ def compile_rule(syntax: tree.Rule, bundled: bool, resolve: Resolver) -> Rule:
         operator, others = tree.Name(subject.span, ANY_OPERATOR), tree.Others(subject.span, None)
         subject = tree.NodePattern(subject.span, (operator,), (rest_of_them, subject, rest_of_them), (), others)
     if not isinstance(subject, tree.NodePattern):
-        raise RuleError(subject.span, "expected an operator with '@' before one input", usage)
-    return Rule(syntax, bundled, resolve, kind, subject, gradients)
+        marked = " with '@' before one input" * question.marks_input
+        raise RuleError(subject.span, f"expected an operator{marked}", usage)
+    return Rule(syntax, home, home.resolve, kind, subject, question, carried)

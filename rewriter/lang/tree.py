@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rewriter.base.diagnostics import Span
+from rewriter.lang import settings
 
-PHASES = ("upgrade", "lora", "prepare", "gradient", "finish")
+DEFAULT_PHASE = "prepare"
+"""That of the forward rules above a file's first `phase` line."""
 
 
 @dataclass(frozen=True)
@@ -221,6 +223,7 @@ class Definition(Syntax):
     name: str
     parameters: tuple[Parameter, ...]
     body: Expr
+    exported: bool = False
 
 
 @dataclass(frozen=True)
@@ -231,7 +234,8 @@ class Rule(Syntax):
     pattern: Pattern
     guard: Expr | None
     body: Expr
-    phase: str = "prepare"
+    commutative: bool = False
+    phase: str = DEFAULT_PHASE
 
 
 @dataclass(frozen=True)
@@ -248,7 +252,60 @@ class Operator(Syntax):
     outputs: tuple[Parameter, ...]
 
 
-Item = Definition | Rule | Example | Operator
+@dataclass(frozen=True)
+class Phase(Syntax):
+    name: str
+
+
+@dataclass(frozen=True)
+class Import(Syntax):
+    name: str
+
+
+@dataclass(frozen=True)
+class Setting(Syntax):
+    name: str
+    declared: settings.Setting
+
+
+@dataclass(frozen=True)
+class Phases(Syntax):
+    names: tuple[Name, ...]
+
+
+@dataclass(frozen=True)
+class Question(Syntax):
+    """What a pass may ask the rules about a node.
+
+    The first parameter is the subject: with `@`, one input of the node. One `*name` after it stands for a value at
+    each of the node's outputs.
+    """
+
+    name: str
+    parameters: tuple[Capture, ...]
+
+    @property
+    def marks_input(self) -> bool:
+        return self.parameters[0].focus
+
+    @property
+    def carried(self) -> str | None:
+        """What travels through the node, if anything. A rule may then answer with `stop` or 0."""
+        return self.parameters[1].name if len(self.parameters) > 1 else None
+
+    @property
+    def usage(self) -> str:
+        subject = "Operator(@x)" if self.marks_input else "Operator(x)"
+        return f"write {self.name}({subject}{f', {self.carried[0]}' if self.carried else ''})"
+
+
+@dataclass(frozen=True)
+class Family(Syntax):
+    name: str
+    operators: tuple[Name, ...]
+
+
+Item = Definition | Rule | Example | Operator | Phase | Import | Setting | Phases | Question | Family
 
 
 def children(node: Syntax) -> Iterator[Syntax]:

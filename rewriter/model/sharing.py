@@ -7,13 +7,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import counted, listed
-from rewriter.engine import selection
+from rewriter.base.diagnostics import Message, counted, listed
 from rewriter.engine.state import Engine
 from rewriter.io import tensors
 from rewriter.ir.inference import stored_tensor
 from rewriter.ir.program import describe
-from rewriter.model import provenance, weights
+from rewriter.model import provenance, roles, weights
 
 ADVICE = (
     "Exporters store equal tensors once, and training keeps them equal. Unless that is meant, export again with "
@@ -23,13 +22,13 @@ _PER_LAYER = {"bias", "scale", "statistic", "slope", "addend", "factor"}
 """The roles of tensors that start out equal in every layer."""
 
 
-def warnings(engine: Engine, trained: Sequence[ir.Value]) -> list[str]:
+def warnings(engine: Engine, trained: Sequence[ir.Value]) -> list[Message]:
     found = [value.name or "" for value, _ in merged(engine, trained)]
     shared = f"several layers share {counted(len(found), 'weight')}: {listed(found, 3)}. {ADVICE}"
-    return [shared] * bool(found) + list(untied(engine, trained))
+    return [Message(shared, "merged-weights")] * bool(found) + list(untied(engine, trained))
 
 
-def untied(engine: Engine, values: Sequence[ir.Value]) -> Iterator[str]:
+def untied(engine: Engine, values: Sequence[ir.Value]) -> Iterator[Message]:
     """A warning for each embedding of which export stored a transposed copy for the output layer."""
     matrices: dict[tuple[int, ...], list[ir.Value]] = {}
     for value in values:
@@ -37,11 +36,12 @@ def untied(engine: Engine, values: Sequence[ir.Value]) -> Iterator[str]:
             matrices.setdefault(shape, []).append(value)
     for (rows, columns), group in matrices.items():
         others = matrices.get((columns, rows), []) if rows != columns and min(rows, columns) > 1 else []
-        for table in (v for v in group if others and any(role == "table" for _, role in selection.roles(engine, v))):
+        for table in (v for v in group if others and any(role == "table" for _, role in roles.of(engine, v))):
             for other in (other for other in others if _begins_as_transpose(table.const_value, other.const_value)):
-                yield (
+                yield Message(
                     f"{other.name} is a transposed copy of {table.name}, and they train apart. If they were tied, "
-                    "export again with optimize=False (PyTorch's older exporter: do_constant_folding=False)"
+                    "export again with optimize=False (PyTorch's older exporter: do_constant_folding=False)",
+                    "untied-weights",
                 )
 
 
@@ -58,9 +58,9 @@ def merged(engine: Engine, values: Iterable[ir.Value]) -> Iterator[tuple[ir.Valu
         if (len(value.uses()) > 1 or weights.copies(value)) and value.is_initializer():
             readers = _layers(engine, value)
             if len({layer for _, _, layer in readers}) > 1:
-                roles = " and ".join(dict.fromkeys(role for _, role, _ in readers))
+                what = " and ".join(dict.fromkeys(role for _, role, _ in readers))
                 nodes = list(dict.fromkeys(describe(node) for node, _, _ in readers))
-                yield value, f"the {roles} of {len(nodes)} layers: {listed(nodes, 3)}"
+                yield value, f"the {what} of {len(nodes)} layers: {listed(nodes, 3)}"
 
 
 def _layers(engine: Engine, value: ir.Value) -> list[tuple[ir.Node, str, Any]]:
@@ -72,7 +72,7 @@ def _layers(engine: Engine, value: ir.Value) -> list[tuple[ir.Node, str, Any]]:
     tensor = stored_tensor(value)
     is_vector = sum(size != 1 for size in tensor.shape) < 2
     wanted = {*_PER_LAYER, "weight"} - (set() if is_vector else {"addend", "factor"})
-    readers = [(node, role) for node, role in selection.roles(engine, value) if role and role in wanted]
+    readers = [(node, role) for node, role in roles.of(engine, value) if role and role in wanted]
     if all(provenance.module_of(node) is not None for node, _ in readers):
         return [(node, role, provenance.module_of(node)) for node, role in readers]
     if weights.copies(value):  # PyTorch's older exporter leaves an Identity for each tensor that it dropped
@@ -85,7 +85,7 @@ def _layers(engine: Engine, value: ir.Value) -> list[tuple[ir.Node, str, Any]]:
 def _matrix_at(engine: Engine, node: ir.Node, depth: int = 1) -> ir.Value | None:
     """The matrix of a layer; for an Add, that of the product which it adds a bias to."""
     for edge, value in enumerate(node.inputs):
-        role = None if value is None else selection.role(engine, node, edge)
+        role = None if value is None else roles.at(engine, node, edge)
         if role == "weight" and value is not None and (stored := _stored_behind(engine, value)) is not None:
             return stored
         before = value.producer() if value is not None and role == "addend" and depth else None
@@ -95,6 +95,6 @@ def _matrix_at(engine: Engine, node: ir.Node, depth: int = 1) -> ir.Value | None
 
 
 def _stored_behind(engine: Engine, value: ir.Value) -> ir.Value | None:
-    while (node := value.producer()) is not None and node.inputs and selection.role(engine, node, 0) == "view":
+    while (node := value.producer()) is not None and node.inputs and roles.at(engine, node, 0) == "view":
         value = node.inputs[0] or value
     return value if stored_tensor(value) is not None else None

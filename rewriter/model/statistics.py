@@ -6,11 +6,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from rewriter.engine import selection
 from rewriter.engine.state import Engine
 from rewriter.io import tensors
 from rewriter.ir.program import Program
-from rewriter.model import weights
+from rewriter.model import roles, weights
 
 
 def separate(engine: Engine) -> list[str]:
@@ -20,7 +19,7 @@ def separate(engine: Engine) -> list[str]:
     for value in pending:
         if len(value.uses()) < 2 and not weights.copies(value):
             continue
-        if all(role != "statistic" for _, role in selection.roles(engine, value)):
+        if all(role != "statistic" for _, role in roles.of(engine, value)):
             continue
         while len(value.uses()) == 1 and (only := weights.copies(value)) and not only[0].is_graph_output():
             _bypass(program, only[0], value)
@@ -42,7 +41,7 @@ def _split_readers(engine: Engine, value: ir.Value) -> list[ir.Value]:
     """Where the merging left no Identity nodes. Readers with the same other inputs are one layer, called again."""
     program = engine.program
     layers: dict[Any, list[tuple[ir.Node, int]]] = {}
-    others = [use for use in value.uses() if selection.role(engine, *use) != "statistic"]
+    others = [use for use in value.uses() if roles.at(engine, *use) != "statistic"]
     for node, edge in value.uses():
         if (node, edge) not in others:
             layers.setdefault((edge, tuple(node.inputs[1:])), []).append((node, edge))

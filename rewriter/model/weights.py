@@ -16,8 +16,7 @@ from rewriter.ir.builder import CONSTANT_PREFIX
 from rewriter.ir.inference import stored_tensor
 from rewriter.ir.program import Program, all_nodes
 from rewriter.lang import tree
-from rewriter.lang.rules import ROLE
-from rewriter.model import provenance
+from rewriter.model import provenance, roles
 
 STATISTIC = "running statistics"
 _FIXED_ROLES = {"statistic", "setting", "loss weight"}
@@ -80,10 +79,10 @@ def _classify_constants(engine: Engine, stored: Stored) -> None:
     own = (value for value in outputs if value.uses() and not (value.name or "").startswith(CONSTANT_PREFIX))
     reasons = {value: _not_a_weight(engine, value) for value in own}
     stored.others.update({value: STATISTIC for value, reason in reasons.items() if reason == STATISTIC})
-    roles = {value: _roles(engine, value) for value, reason in reasons.items() if reason is None}
-    matrices = {value for value in roles if "weight" in roles[value] and len(stored_tensor(value).shape) > 1}
+    kinds = {value: _roles(engine, value) for value, reason in reasons.items() if reason is None}
+    matrices = {value for value in kinds if "weight" in kinds[value] and len(stored_tensor(value).shape) > 1}
     everything = bool(matrices) and all(len(stored_tensor(value).shape) < 2 for value in stored.weights)
-    for value, found in roles.items():
+    for value, found in kinds.items():
         if everything or value in matrices:
             stored.weights.append(value)
         elif len(levels(stored_tensor(value))) > 1:
@@ -94,14 +93,14 @@ def _classify_constants(engine: Engine, stored: Stored) -> None:
 
 
 def _roles(engine: Engine, value: ir.Value) -> set[str | None]:
-    return {role for _, role in selection.roles(engine, value)}
+    return {role for _, role in roles.of(engine, value)}
 
 
 def _may_be_fixed(engine: Engine, value: ir.Value) -> bool:
     """A quick test that spares most weights the matching of `Role` rules. A check of the rules wants them matched."""
 
     def possible(node: ir.Node, edge: int) -> bool:
-        bodies = (rule.syntax.body for rule in selection.candidates(engine, ROLE, node) if rule.may_serve(edge))
+        bodies = (rule.syntax.body for rule in selection.candidates(engine, roles.ROLE, node) if rule.may_serve(edge))
         return any(not isinstance(body, tree.Literal) or body.value in (*_FIXED_ROLES, "view") for body in bodies)
 
     return engine.strict or all(possible(node, edge) for node, edge in value.uses())
@@ -111,8 +110,8 @@ def _not_a_weight(engine: Engine, value: ir.Value) -> str | None:
     tensor = stored_tensor(value)
     if len(tensor.shape) == 0:
         return "scalars"
-    if _may_be_fixed(engine, value) and (roles := _roles(engine, value)) and roles <= _FIXED_ROLES:
-        return STATISTIC if "statistic" in roles else "settings of operators"
+    if _may_be_fixed(engine, value) and (found := _roles(engine, value)) and found <= _FIXED_ROLES:
+        return STATISTIC if "statistic" in found else "settings of operators"
     if tensor.size == 0:
         return "empty"
     return "masks" if _is_mask(tensor) and _roles(engine, value).isdisjoint({"weight", "bias", "scale"}) else None

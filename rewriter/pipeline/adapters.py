@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import OptionError, listed, suggestion
 from rewriter.engine import firing, worklist
+from rewriter.engine.passes import Pass
 from rewriter.engine.state import Engine
 from rewriter.ir import ordering, schemas
 from rewriter.ir.inference import stored_tensor
@@ -22,7 +23,7 @@ FACTORS = ("_lora_left", "_lora_right")
 _DEEPEST_VIEW = 3  # such as a Transpose of a Cast of a DequantizeLinear
 
 
-def add_adapters(job: Job) -> None:
+def add_adapters(job: Job, pass_: Pass) -> None:
     if not job.options.lora:
         return
     program = job.program
@@ -34,7 +35,7 @@ def add_adapters(job: Job) -> None:
         for pattern in job.options.lora
     }
     chosen = [w for w in dict.fromkeys(w for found in matches.values() for w in found) if w not in job.frozen]
-    adapted = adapt(job.engine, chosen)
+    adapted = adapt(job.engine, pass_, chosen)
     for pattern, found in matches.items():
         if not any(w in adapted for w in found):
             frozen = " that --freeze leaves" * any(w in job.frozen for w in found)
@@ -50,7 +51,7 @@ def add_adapters(job: Job) -> None:
     job.named += program.added_weights if job.named else []
 
 
-def adapt(engine: Engine, chosen: list[ir.Value]) -> dict[ir.Value, list[ir.Value]]:
+def adapt(engine: Engine, pass_: Pass, chosen: list[ir.Value]) -> dict[ir.Value, list[ir.Value]]:
     """Returns the factors of each weight that a rule took. The others are left as they were."""
     program, op, graph = engine.program, engine.op, engine.program.graph
     marks = {}
@@ -61,10 +62,12 @@ def adapt(engine: Engine, chosen: list[ir.Value]) -> dict[ir.Value, list[ir.Valu
         program.learn(mark.outputs[0], program.fact(w)._replace(content=None))
         for reader, index in readers:
             reader.replace_input_with(index, mark.outputs[0])
-    worklist.run(engine, "lora", [node for node in worklist.inner_first(graph) if node.domain != schemas.MARKER_DOMAIN])
+    worklist.sweep(
+        engine, pass_, [node for node in ordering.inner_first(graph) if node.domain != schemas.MARKER_DOMAIN]
+    )
     found = {w: [op.states.get(f"{w.name}{suffix}") for suffix in FACTORS] for w in chosen}
     adapted = {w: [factor for factor in pair if factor is not None] for w, pair in found.items() if all(pair)}
-    worklist.run(engine, "lora", [marks[w] for w in adapted])
+    worklist.sweep(engine, pass_, [marks[w] for w in adapted])
     for w, mark in marks.items():
         if mark not in program.retired:
             firing.replace(engine, mark, [w], [])

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from rewriter.base.diagnostics import OptionError, listed
 from rewriter.ir.inference import stored_tensor
 from rewriter.model import names, sharing, weights
-from rewriter.pipeline import markers
+from rewriter.pipeline import routing
 from rewriter.pipeline.job import Job
 
 
@@ -29,7 +29,11 @@ def find(job: Job) -> dict[str, list[ir.Value]]:
     if options.wrt and not job.named:
         raise OptionError("--freeze takes out all that --wrt names, so nothing is left to differentiate")
     program.stopped.update(names.matching(program, options.stop, "--stop"))
-    if options.loss and options.loss not in program.names and options.loss in markers.known_kinds(job.engine, "Loss"):
+    if (
+        options.loss
+        and options.loss not in program.names
+        and options.loss in routing.known_kinds(job.engine.library, "Loss")
+    ):
         raise OptionError(f"--loss names a tensor, and the model has no {options.loss!r}; did you mean --loss-fn?")
     loss = None if options.loss is None else names.exactly(program, options.loss, "--loss")
     predictions = [names.exactly(program, name, "--prediction") for name in options.prediction]
@@ -55,8 +59,9 @@ def _freeze(job: Job, candidates: Collection[ir.Value], former: names.Former) ->
         job.frozen.update(hits)
         if not job.options.lora and not any(value in candidates or value in job.stored.others for value in hits):
             shown = listed([value.name or "" for value in hits], 2)
-            job.report.warnings.append(
-                f"--freeze {pattern!r} changes nothing: it matches {shown}, but no tensor that would get a gradient"
+            job.warn(
+                "idle-freeze",
+                f"--freeze {pattern!r} changes nothing: it matches {shown}, but no tensor that would get a gradient",
             )
 
 

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import OptionError, counted, listed
 from rewriter.ir import ordering
+from rewriter.lang import bundle
 from rewriter.pipeline import interface, objective
 from rewriter.pipeline.job import Job
 from rewriter.transforms import blockers, gradient_operator, tangents
@@ -36,7 +37,7 @@ def differentiate(job: Job) -> None:
     _report_stops(job)
     if options.recompute:
         stretches = recompute(job.engine, [*job.outputs, *filter(None, [job.loss])], job.gradients.values())
-        report.notes.append(f"the backward pass computes {counted(stretches, 'part')} of the forward pass again")
+        job.note("recomputed", f"the backward pass computes {counted(stretches, 'part')} of the forward pass again")
 
 
 def _reverse_mode(job: Job) -> None:
@@ -45,7 +46,7 @@ def _reverse_mode(job: Job) -> None:
         report.kind = "loss"
         if not job.options.loss_fn:
             report.ignored_outputs = [v.name or "" for v in map(program.current, job.outputs) if v is not job.loss]
-        seeds = [(job.loss, tangents.prelude(op, "full_like", job.loss, 1))]
+        seeds = [(job.loss, bundle.prelude(op, "full_like", job.loss, 1))]
     else:
         report.kind, starts = "outputs", _starts(job)
         seeds = [(y, interface.add_input_like(job, y, f"{y.name}_grad")) for y in starts]
@@ -105,7 +106,7 @@ def _chosen(job: Job, wrt: list[ir.Value], found: dict[ir.Value, ir.Value]) -> l
         cause = "--freeze and --stop leave no tensor with" if is_cut else "no weight or float input has"
         raise OptionError(f"nothing to differentiate: {cause} a path to the loss; name a tensor with --wrt")
     if unreached := [program.current(x).name or "" for x in chosen if x not in found]:
-        report.warnings.append(f"no gradient reaches {listed(unreached)}: there is no path to the loss, so it is zero")
+        job.warn("unreached", f"no gradient reaches {listed(unreached)}: there is no path to the loss, so it is zero")
     report.wrt = [program.current(x).name or "" for x in chosen]
     report.parameters = sum(x.const_value.size for x in chosen if x.const_value is not None)
     kept, unused = set(chosen), "not named by --wrt" if job.named else "with no path to the loss"
@@ -120,7 +121,8 @@ def _report_stops(job: Job) -> None:
     program, stops = job.program, job.report.stops
     for rule, _, tensor in job.engine.cuts:
         tensor = program.current(tensor)
-        if (rule is None and tensor.producer() not in job.engine.op.shared) or (rule and rule.cut == "stop"):
-            stops.setdefault(
-                program.aliases.get(tensor) or tensor.name or "", f"rule {rule.name}" if rule else "--stop"
-            )
+        if rule.cut != "zero" if rule else tensor.producer() not in job.engine.op.shared:
+            if tensor in program.detached and (copy := tensor.producer()) and copy.inputs[0]:
+                tensor = tensor if tensor in program.makers else copy.inputs[0]  # the name that the user knows
+            name = program.aliases.get(tensor) or tensor.name or ""
+            stops.setdefault(name, f"rule {rule.name}" if rule else "--stop")

@@ -1,4 +1,4 @@
-"""The last stage: name the results, simplify, and leave a tidy, valid model."""
+"""The last passes: name the results, simplify, and leave a tidy, valid model."""
 
 from __future__ import annotations
 
@@ -6,21 +6,23 @@ import collections
 
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import ModelError, listed
+from rewriter.base.diagnostics import ModelError, counted, listed
 from rewriter.engine import functions, worklist
+from rewriter.engine.passes import Pass
 from rewriter.engine.upgrade import upgrade
 from rewriter.ir import ordering, schemas
 from rewriter.ir.program import Program, all_nodes, subgraphs
-from rewriter.pipeline import interface, opsets
+from rewriter.pipeline import interface
 from rewriter.pipeline.job import Job
 from rewriter.transforms import blockers, precision
+from rewriter.transforms.phases import UPGRADE
 
 _OLDEST_IR_VERSION = 8  # the one that came with opset 18
 
 
-def finish(job: Job) -> ir.Model:
+def publish(job: Job) -> None:
+    """Make outputs of the gradients and next values. From here on, no mark holds a tensor."""
     engine, program, report = job.engine, job.program, job.report
-    graph = program.graph
     for x, gradient in job.gradients.items():
         report.gradients[x.name or ""] = interface.add_output(job, gradient, f"{x.name}_grad", x)
     for stored, updated in program.updates.items():
@@ -29,26 +31,40 @@ def finish(job: Job) -> ir.Model:
     for request in job.requests.values() if report.kind == "gradient_nodes" else ():
         for x in request.xs:
             interface.make_feedable(job, program.current(x))
-    upgrade(engine, functions.inline(engine, worklist.inner_first(graph), everything=True))
+    upgrade(
+        engine, engine.under(UPGRADE), functions.inline(engine, ordering.inner_first(program.graph), everything=True)
+    )
+    interface.add_exposed(job)
     program.pinned.clear()
     program.stopped.clear()
-    ordering.settle(program, graph)
-    fired = len(engine.trace)
-    worklist.run(engine, "finish", worklist.inner_first(graph))
+    ordering.settle(program, program.graph)
+
+
+def simplify(job: Job, pass_: Pass) -> None:
+    engine, fired = job.engine, len(job.engine.trace)
+    worklist.run(engine, pass_)
     blockers.raise_if_blocked(engine)  # a forward rule of any phase may have called `pullback`
+    interface.add_exposed(job)
     if job.halves:
         _narrow(job)
     if len(engine.trace) > fired or job.halves:
-        ordering.settle(program, graph)
+        ordering.settle(job.program, job.program.graph)
+
+
+def tidy(job: Job) -> None:
     _tidy(job)
     _check_ranks(job)
-    report.warnings += opsets.web_warnings(program.model)
-    own = set(job.inputs)
+    summarise(job)
+
+
+def summarise(job: Job) -> None:
+    engine, report, graph, own = job.engine, job.report, job.program.graph, set(job.inputs)
     report.added_inputs = [v.name or "" for v in graph.inputs if v not in own and not v.is_initializer()]
-    report.notes += engine.op.notes
+    if job.exposed:
+        job.note("outputs", f"rules added {counted(len(job.exposed), 'output')}: {listed(job.exposed)}")
+    report.notes += engine.op.notes.values()
     report.rules = dict(collections.Counter(firing.rule.name for firing in engine.trace if firing.rule))
-    report.opset, report.nodes_after = program.opset, sum(1 for _ in all_nodes(graph))
-    return program.model
+    report.opset, report.nodes_after = job.program.opset, sum(1 for _ in all_nodes(graph))
 
 
 def _check_ranks(job: Job) -> None:
@@ -60,7 +76,7 @@ def _check_ranks(job: Job) -> None:
         )
         if job.may_retry:
             raise ModelError(problem)
-        job.report.warnings.append(problem)
+        job.warn("unknown-rank", problem)
 
 
 def _narrow(job: Job) -> None:

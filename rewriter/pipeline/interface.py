@@ -100,3 +100,11 @@ def add_output(job: Job, value: ir.Value, name: str | None = None, like: ir.Valu
     _declare_added(job, value, like)
     program.graph.outputs.append(value)
     return value.name or ""
+
+
+def add_exposed(job: Job) -> None:
+    """Add the outputs that rules have asked for since the last call."""
+    program = job.program
+    for (name, _), copy in list(program.exposed.items())[len(job.exposed) :]:
+        program.claim(value := program.current(copy), name)
+        job.exposed.append(add_output(job, value))

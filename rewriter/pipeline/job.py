@@ -1,13 +1,14 @@
-"""What one run of `apply` carries from stage to stage."""
+"""What one run carries from pass to pass."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from rewriter.base.diagnostics import Message
 from rewriter.engine.foreign import foreign_inference
 from rewriter.engine.state import Engine
 from rewriter.io import loading
@@ -19,13 +20,14 @@ from rewriter.model import weights
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
 from rewriter.transforms import gradient_operator, precision, reverse
+from rewriter.transforms.phases import POLICIES
 
 _FIRINGS_PER_NODE, _SPARE_FIRINGS = 50, 50_000
 
 
 @dataclass(eq=False)
 class Job:
-    """One run of `apply`. Rewriting replaces tensors, so read those held here through `program.current`."""
+    """Rewriting replaces tensors, so read those held here through `program.current`."""
 
     engine: Engine
     options: Options
@@ -43,23 +45,36 @@ class Job:
     halves: precision.Halves = field(default_factory=dict)
     declared: set[ir.Value] = field(default_factory=set)
     """The added inputs and outputs whose types are declared already."""
+    exposed: list[str] = field(default_factory=list)
+    """The outputs that rules added."""
+    operators: set[schemas.OperatorId] = field(default_factory=set)
+    """Those of the model as it was opened."""
     may_retry: bool = False
-    """Whether a failure leads to a second attempt, with more of the model fixed."""
+    """Whether a failure leads to a second attempt, which `fixes_defaults`."""
+    fixes_defaults: bool = False
 
     @property
     def program(self) -> Program:
         return self.engine.program
 
+    def note(self, code: str, text: str, rules: Iterable[str] = ()) -> None:
+        self.report.notes.append(Message(text, code, rules))
 
-def new_engine(model: ir.Model, library: Library, options: Options, strict: bool = False) -> Engine:
-    """An engine for a loaded model, whose opset it raises to the oldest that rules may count on."""
+    def warn(self, code: str, text: str, rules: Iterable[str] = ()) -> None:
+        self.report.warnings.append(Message(text, code, rules))
+
+
+def new_engine(
+    model: ir.Model, library: Library, options: Options, strict: bool = False, least: int = schemas.OLDEST_TARGET
+) -> Engine:
+    """An engine for a loaded model, whose opset it raises to `least`. Older nodes are marked, to be upgraded."""
     nodes, opset = list(all_nodes(model.graph)), model.opset_imports[""]
-    model.opset_imports[""] = max(opset, schemas.OLDEST_TARGET)
+    model.opset_imports[""] = max(opset, least)
     for node in nodes:
-        node.version = opset if node.domain == "" and opset < schemas.OLDEST_TARGET else None
-    op = Context(Program(model, library.declarations), dataclasses.asdict(options))
+        node.version = opset if node.domain == "" and opset < least else None
+    op = Context(Program(model, library.declarations), options.for_rules())
     size = max(len(nodes), model.meta.get(loading.NODES, 0))
-    engine = Engine(op, library, strict, most_firings=_FIRINGS_PER_NODE * size + _SPARE_FIRINGS)
+    engine = Engine(op, library, POLICIES, strict, most_firings=_FIRINGS_PER_NODE * size + _SPARE_FIRINGS)
     op.pullback = functools.partial(reverse.pullback, engine)
     op.program.foreign = foreign_inference(engine)
     return engine

@@ -2,58 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import OptionError, RuleError, suggestion
+from rewriter.base.diagnostics import OptionError, RuleError
 from rewriter.engine import selection, worklist
-from rewriter.engine.state import Engine
+from rewriter.engine.passes import Policy
 from rewriter.ir import schemas
-from rewriter.lang import bundle, tree
+from rewriter.lang import settings
 from rewriter.lang.matching import Mismatch
 from rewriter.lang.rules import Rule
-from rewriter.pipeline import options
+from rewriter.lang.settings import OWNERS, flag
+from rewriter.pipeline import routing
+from rewriter.pipeline.job import Job
 
 
-def kinds(rule: Rule) -> list[str]:
-    patterns = (named.pattern for named in rule.pattern.named if named.name == "kind")
-    return [str(value) for pattern in patterns if isinstance(pattern, tree.OneOf) for value in pattern.values]
-
-
-def known_kinds(engine: Engine, marker: str) -> list[str]:
-    rules = engine.library.candidates("prepare", (schemas.MARKER_DOMAIN, marker))
-    return sorted({name for rule in rules for name in kinds(rule)})
-
-
-def expand(
-    engine: Engine, marker: str, kind: str, inputs: Sequence[ir.Value], settings: Mapping[str, Any], flag: str
-) -> ir.Value:
-    """Emit a marker and rewrite it at once; return its result."""
-    program = engine.program
-    rules = engine.library.candidates("prepare", (schemas.MARKER_DOMAIN, marker))
-    if kind not in (known := known_kinds(engine, marker)):
-        hint = suggestion(kind, known)
-        raise OptionError(
-            f"{flag} {kind!r} is not known; {f'{hint} The' if hint else 'the'} choices are {', '.join(known)}"
-        )
-    patterns = [rule.pattern for rule in rules if kind in kinds(rule)]
-    for name in settings:
-        if not any(p.others is not None or any(named.name == name for named in p.named) for p in patterns):
-            raise OptionError(f"{flag} {kind} has no setting {options.flag(name)}; leave it out")
+def expand(job: Job, marker: str, inputs: Sequence[ir.Value], policy: Policy) -> ir.Value:
+    """Emit a marker of the kind that the options give, and rewrite it at once; return its result."""
+    engine, program = job.engine, job.program
+    kind, given = getattr(job.options, OWNERS[marker]), job.options.attributes[marker]
+    rules, chosen = routing.rules_of(engine.library, marker, kind), f"{flag(OWNERS[marker])} {kind}"
+    for name in given:
+        if not any(rule.pattern.others is not None or name in routing.taken_by(rule) for rule in rules):
+            raise OptionError(f"{chosen} has no setting {flag(name)}; leave it out", rules=[r.name for r in rules])
     with engine.op.inside(label=marker.lower()):
-        result = engine.op.call_op(marker, inputs, {"kind": kind, **settings}, domain=schemas.MARKER_DOMAIN)
+        result = engine.op.call_op(marker, inputs, {routing.KIND: kind, **given}, domain=schemas.MARKER_DOMAIN)
     node = result.producer()
     program.pinned.add(result)
     try:
-        worklist.run(engine, "prepare", [node])
+        worklist.sweep(engine, engine.under(policy), [node])
     except RuleError as error:
-        if error.span.source not in bundle.index().sources:
+        if not any(home.trusted and error.span.source in home.sources for home in engine.library.sets):
             raise
-        raise OptionError(error.message) from None  # the fault is in the flags, not at that place in our rule
+        raise OptionError(error.message, rules=error.rules) from None  # the fault is in the flags, not in our rule
     if node not in program.retired:
-        failures = [selection.attempt(engine, rule, node) for rule in rules if kind in kinds(rule)]
-        reasons = dict.fromkeys(failure.reason for failure in failures if isinstance(failure, Mismatch))
-        raise OptionError(f"no rule for {flag} {kind} fits: {'; '.join(reasons)}")
+        raise _misfit(chosen, {rule: selection.attempt(engine, rule, node) for rule in rules})
     return program.current(result)
+
+
+def _misfit(chosen: str, attempts: dict[Rule, object]) -> OptionError:
+    failures = {rule: failure for rule, failure in attempts.items() if isinstance(failure, Mismatch)}
+    names = [rule.name for rule in failures]
+    if failures and all(failure.code == "no-attribute" for failure in failures.values()):
+        key = next(iter(failures.values())).about
+        return OptionError(
+            f"{chosen} needs {flag(key) if key in settings.bundled() else f'--set {key}=VALUE'}", rules=names
+        )
+    reasons = dict.fromkeys(failure.reason for failure in failures.values())
+    code = "extra-input" if any(failure.code == "extra-input" for failure in failures.values()) else None
+    return OptionError(f"no rule for {chosen} fits: {'; '.join(reasons)}", code=code, rules=names)

@@ -8,7 +8,7 @@ from rewriter.base.diagnostics import OptionError, RewriterError, listed
 from rewriter.ir import facts, sizes
 from rewriter.pipeline import markers
 from rewriter.pipeline.job import Job
-from rewriter.pipeline.options import LOSS_SETTINGS
+from rewriter.transforms.phases import PREPARE
 
 
 def float_outputs(job: Job) -> list[ir.Value]:
@@ -40,8 +40,8 @@ def find_loss(job: Job) -> ir.Value | None:
         raise OptionError(f"the loss {loss.name!r} is {fact}, which has no gradient; name a float tensor with --loss")
     if not has_one_element(job, loss):
         several = "has" if fact.shape and isinstance(sizes.product(fact.shape), int) else "may have"
-        job.report.notes.append(
-            f"{loss.name} {several} several elements ({fact}), so the gradient is that of their sum"
+        job.note(
+            "summed-loss", f"{loss.name} {several} several elements ({fact}), so the gradient is that of their sum"
         )
     return loss
 
@@ -55,9 +55,9 @@ def _added_loss(job: Job, kind: str) -> ir.Value:
     if not predictions:
         raise OptionError("the model has no float output; name the tensor for --loss-fn with --prediction NAME")
     try:
-        loss = markers.expand(job.engine, "Loss", kind, predictions, job.options.given(LOSS_SETTINGS), "--loss-fn")
+        loss = markers.expand(job, "Loss", predictions, PREPARE)
     except RewriterError as error:
-        if len(predictions) == 1 or "does not mention input" not in str(error):
+        if len(predictions) == 1 or error.code != "extra-input":
             raise
         shown = listed([value.name or "" for value in predictions], 20)
         raise OptionError(f"--loss-fn {kind} takes fewer tensors than {shown}; choose with --prediction NAME") from None

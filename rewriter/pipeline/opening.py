@@ -1,121 +1,94 @@
-"""The first stage: open the model and the rules, find what the flags name, and prepare the forward graph."""
+"""The passes that open a model: afterwards it has one opset, and facts and marks for its tensors."""
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable
-from typing import TypeVar
-
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import ModelError, RewriterError, listed
+from rewriter.base.diagnostics import ModelError, listed
 from rewriter.engine import functions, worklist
-from rewriter.engine.state import Engine
+from rewriter.engine.passes import Pass
 from rewriter.engine.upgrade import upgrade
-from rewriter.io import loading
+from rewriter.io import saving
 from rewriter.ir import facts, inference, ordering, schemas
 from rewriter.ir.program import Program, all_nodes, describe, subgraphs
-from rewriter.lang.files import read_sources
+from rewriter.lang import given
 from rewriter.lang.library import Library
 from rewriter.model import statistics
 from rewriter.pipeline import choices, opsets, training_info
 from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.options import Options
 from rewriter.transforms import gradient_operator, precision
-
-Outcome = TypeVar("Outcome")
-
-
-def open_job(model: loading.ModelLike, options: Options, library: Library | None = None, strict: bool = False) -> Job:
-    """Afterwards the graph has one opset and facts for every tensor; no rule of `prepare` has fired."""
-    return _open(loading.load(model), options, library, strict)
+from rewriter.transforms.phases import FINISH, PREPARE
 
 
-def attempt(model: loading.ModelLike, options: Options, stages: Callable[[Job], Outcome]) -> Outcome:
-    """Open a job and run `stages` on it.
-
-    An initializer that is also an input can be overridden, so no rule may count on its value. Some exporters list
-    every initializer, axes and shapes too. If the stages fail on such a model, they run again with those fixed.
-    """
-    collecting = gc.isenabled()
-    gc.disable()  # nearly all that a job makes stays alive, and searching it for garbage takes a quarter of the time
-    try:
-        return _attempt(model, options, stages)
-    finally:
-        if collecting:
-            gc.enable()
-
-
-def _attempt(model: loading.ModelLike, options: Options, stages: Callable[[Job], Outcome]) -> Outcome:
-    loaded = loading.load(model)
-    may_fix = loaded.ir_version >= schemas.OVERRIDABLE_FROM and any(map(_is_small_default, loaded.graph.inputs))
-    try:
-        job = _open(loaded, options)
-        job.may_retry = may_fix
-        return stages(job)
-    except RewriterError:
-        if not may_fix:
-            raise
-    return stages(_open(loading.load(model), options, fix_defaults=True))
-
-
-def _open(
-    loaded: ir.Model, options: Options, library: Library | None = None, strict: bool = False, fix_defaults: bool = False
-) -> Job:
-    learns = not options.no_grad or bool(options.mode or options.loss_fn or options.lora)
-    library = library or Library(read_sources(options.rules), learns)
+def new_job(loaded: ir.Model, options: Options, library: Library | None = None, strict: bool = False) -> Job:
+    if library is None:
+        library, respelling = Library(options.rules), (PREPARE.phase, FINISH.phase)
+        library = library if options.learns else library.only(lambda r: not (r.trusted and r.kind in respelling))
     graph, opset = loaded.graph, loaded.opset_imports[""]
+    loaded.meta[saving.SOURCES] = [*saving.sources(loaded), *given.paths(options.rules)]
     if loaded.ir_version < schemas.OVERRIDABLE_FROM:
         graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
     training_info.merge(loaded, options)
-    engine = new_engine(loaded, library, options, strict)
-    job, program = Job(engine, options, list(graph.inputs), list(graph.outputs)), engine.program
+    job = Job(new_engine(loaded, library, options, strict), options, list(graph.inputs), list(graph.outputs))
     job.report.nodes_before = sum(1 for _ in all_nodes(graph))
-    if opset != program.opset:
-        job.report.notes.append(f"raised the opset from {opset} to {program.opset}")
+    if opset != job.program.opset:
+        job.note("opset", f"raised the opset from {opset} to {job.program.opset}")
     _lift_initializers(graph)
-    if functions.inline(engine, worklist.inner_first(graph), everything=False):
-        ordering.sort(graph)
-    job.requests = _find_requests(program)
-    if learns and not job.requests and (made := statistics.separate(engine)):
-        job.report.notes.append(
-            f"the exporter merged running statistics with equal tensors; split off {listed(made, 2)}"
-        )
-    patterns = choices.find(job)
-    if fix_defaults:
-        _fix_defaults(job)
-    _infer(program)
-    choices.check(job, patterns)
-    _lower_opset(job)
-    if learns and (halves := precision.widen(engine.op)) is not None:
-        job.halves = halves
-        job.report.notes.append("the model's 16-bit floats are computed in float32")
-        ordering.sort(graph)
-        inference.infer_graph(program, graph)
-    start = len(program.emitted)
-    upgrade(engine, list(worklist.inner_first(graph)))
-    if len(program.emitted) > start:
-        ordering.sort(graph)
     return job
 
 
-def prepare(job: Job) -> None:
-    """The user's forward rules go over the whole graph first, so that no bundled one takes a node from them."""
-    engine, graph = job.engine, job.program.graph
-    if job.options.mode == "train" and not _has_modes(engine):
-        job.report.notes.append(
-            "--mode train changes nothing, since the model has no Dropout or BatchNormalization; "
-            "exporters remove those in eval mode"
-        )
-    if any(rule.kind == "prepare" for rule in engine.library.rules.values()):
-        worklist.run(engine, "prepare", worklist.inner_first(graph), bundled=False)
+def inline(job: Job) -> None:
+    graph = job.program.graph
+    if functions.inline(job.engine, ordering.inner_first(graph), everything=False):
         ordering.sort(graph)
-    worklist.run(engine, "prepare", worklist.inner_first(graph))
+    job.requests = _find_requests(job.program)
 
 
-def _has_modes(engine: Engine) -> bool:
-    operators = {(node.domain, node.op_type) for node in all_nodes(engine.program.graph)}
-    return any(rule.asks_for("mode") for key in operators for rule in engine.library.candidates("prepare", key))
+def split_statistics(job: Job) -> None:
+    if job.options.learns and not job.requests and (made := statistics.separate(job.engine)):
+        text = f"the exporter merged running statistics with equal tensors; split off {listed(made, 2)}"
+        job.note("merged-statistics", text)
+
+
+def choose(job: Job) -> None:
+    """Find what the flags name, and the facts of all tensors."""
+    patterns = choices.find(job)
+    if job.fixes_defaults:
+        _fix_defaults(job)
+    infer(job.program)
+    choices.check(job, patterns)
+    _lower_opset(job)
+
+
+def widen(job: Job) -> None:
+    if job.options.learns and (halves := precision.widen(job.engine.op)) is not None:
+        job.halves = halves
+        job.note("widened", "the model's 16-bit floats are computed in float32")
+        ordering.sort(job.program.graph)
+        inference.infer_graph(job.program, job.program.graph)
+
+
+def raise_opset(job: Job, pass_: Pass) -> None:
+    program, start = job.program, len(job.program.emitted)
+    nodes = [node for node in ordering.inner_first(program.graph) if node not in program.retired]
+    job.operators = {(node.domain, node.op_type) for node in nodes}
+    upgrade(job.engine, pass_, nodes)
+    if len(program.emitted) > start:
+        ordering.sort(program.graph)
+    program.sorted_at = len(program.emitted)
+
+
+def prepare(job: Job, pass_: Pass) -> None:
+    if job.options.mode == "train" and not _has_modes(job.program, pass_):
+        text = "--mode train changes nothing, since the model has no Dropout or BatchNormalization"
+        job.note("no-modes", f"{text}; exporters remove those in eval mode")
+    worklist.run(job.engine, pass_)
+
+
+def _has_modes(program: Program, pass_: Pass) -> bool:
+    rules = {rule for node in all_nodes(program.graph) for rule in pass_.candidates(node)}
+    return any("mode" in rule.options for rule in rules)
 
 
 def _lift_initializers(graph: ir.Graph) -> None:
@@ -138,22 +111,22 @@ def _find_requests(program: Program) -> dict[ir.Node, gradient_operator.Request]
     return requests
 
 
-def _is_small_default(value: ir.Value) -> bool:
+def is_small_default(value: ir.Value) -> bool:
     return value.const_value is not None and value.const_value.size <= facts.LONGEST_CONTENT
 
 
 def _fix_defaults(job: Job) -> None:
     program, kept = job.program, {*job.program.variable, *job.stored.weights}
-    fixed = dict.fromkeys(value for value in job.inputs if _is_small_default(value) and value not in kept)
+    fixed = dict.fromkeys(value for value in job.inputs if is_small_default(value) and value not in kept)
     if not fixed:
         return
     job.inputs = [value for value in job.inputs if value not in fixed]
     program.graph.inputs[:] = job.inputs
     shown = listed([value.name or "" for value in fixed], 3)
-    job.report.warnings.append(f"the gradient needs fixed values, so these initializers are no longer inputs: {shown}")
+    job.warn("fixed-defaults", f"the gradient needs fixed values, so these initializers are no longer inputs: {shown}")
 
 
-def _infer(program: Program) -> None:
+def infer(program: Program) -> None:
     """Where inference finds no rank, it takes the declared one. That will not do once the file has proved stale."""
     inference.infer_graph(program, program.graph)
     inner = [v for node in program.graph for v in node.outputs if v.shape is not None and not v.is_graph_output()]
@@ -169,8 +142,9 @@ def _lower_opset(job: Job) -> None:
     if opset <= loadable:
         return
     if newer := opsets.lower(job.program):
-        job.report.warnings.append(
-            f"the result keeps opset {opset}, which {listed(newer)} needs; onnxruntime 1.32 loads up to {loadable}"
+        job.warn(
+            "opset",
+            f"the result keeps opset {opset}, which {listed(newer)} needs; onnxruntime 1.32 loads up to {loadable}",
         )
     else:
-        job.report.notes.append(f"lowered the opset from {opset} to {loadable}, so that onnxruntime loads the result")
+        job.note("opset", f"lowered the opset from {opset} to {loadable}, so that onnxruntime loads the result")

@@ -8,24 +8,20 @@ import onnx_ir as ir
 
 from rewriter.ir import inference, schemas
 from rewriter.ir.program import Program, all_nodes
+from rewriter.pipeline.job import Job
 
 NEWEST_LOADABLE = 28
 """The newest opset of the oldest onnxruntime that is supported. onnx itself writes a newer one by default."""
 _NEWEST_ON_WEB, _NEWEST_IR_VERSION_ON_WEB = 26, 13  # onnxruntime-web 1.31
 
 
-def web_warnings(model: ir.Model) -> list[str]:
-    if (opset := model.opset_imports[""]) > _NEWEST_ON_WEB:
-        return [
-            f"opset {opset} is too new for onnxruntime-web, which loads up to {_NEWEST_ON_WEB}; "
-            "for the browser, export the model with an older opset"
-        ]
-    if model.ir_version > _NEWEST_IR_VERSION_ON_WEB:
-        return [
-            f"IR version {model.ir_version} is too new for onnxruntime-web, which loads up to "
-            f"{_NEWEST_IR_VERSION_ON_WEB}; for the browser, set model.ir_version = {_NEWEST_IR_VERSION_ON_WEB} first"
-        ]
-    return []
+def warn_of_browsers(job: Job) -> None:
+    if (opset := job.program.opset) > _NEWEST_ON_WEB:
+        problem = f"opset {opset} is too new for onnxruntime-web, which loads up to {_NEWEST_ON_WEB}"
+        job.warn("web", f"{problem}; for the browser, export the model with an older opset")
+    elif (version := job.program.model.ir_version) > (newest := _NEWEST_IR_VERSION_ON_WEB):
+        problem = f"IR version {version} is too new for onnxruntime-web, which loads up to {newest}"
+        job.warn("web", f"{problem}; for the browser, set model.ir_version = {newest} first")
 
 
 def lower(program: Program) -> list[str]:

@@ -9,23 +9,26 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import OptionError
 from rewriter.engine import worklist
+from rewriter.engine.passes import Pass
 from rewriter.ir import ordering, schemas
 from rewriter.ir.facts import Fact
+from rewriter.lang import bundle
 from rewriter.pipeline import interface, markers, training_info
 from rewriter.pipeline.job import Job
-from rewriter.pipeline.options import OPTIMIZER_SETTINGS
-from rewriter.transforms import tangents
+from rewriter.transforms.phases import UPDATE
+
+OPTIMIZERS = "training/optimizers"
 
 
-def lower_own_step(job: Job) -> None:
+def lower_own_step(job: Job, pass_: Pass) -> None:
     """Replace the standard's Adam, Adagrad and Momentum nodes, and report what became of `training_info`."""
     program, report = job.program, job.report
     if (merged := program.model.meta.pop(training_info.LOWERED, None)) is not None:
         report.kind, report.updates, report.notes = merged.kind, merged.updates, report.notes + merged.notes
     if schemas.TRAINING_DOMAIN not in program.model.opset_imports:
         return
-    nodes = [node for node in worklist.inner_first(program.graph) if node.domain == schemas.TRAINING_DOMAIN]
-    worklist.run(job.engine, "upgrade", nodes)
+    nodes = [node for node in ordering.inner_first(program.graph) if node.domain == schemas.TRAINING_DOMAIN]
+    worklist.sweep(job.engine, pass_, nodes)
     if not program.retired.isdisjoint(nodes):
         report.kind = "training_step"
         ordering.sort(program.graph)
@@ -38,7 +41,9 @@ def optimize(job: Job) -> None:
     _check_weights(job)
     weights, gradients = list(job.gradients), [program.current(g) for g in job.gradients.values()]
     job.gradients.clear()
-    report.learning_rate = tangents.prelude(op, "default_rate", options.optimizer) if options.lr is None else options.lr
+    report.learning_rate = options.lr
+    if options.lr is None:
+        report.learning_rate = bundle.call(op, OPTIMIZERS, "default_rate", options.optimizer)
     types = list(dict.fromkeys(program.fact(w).dtype for w in weights))
     dtype = ir.DataType.DOUBLE if types == [ir.DataType.DOUBLE] else ir.DataType.FLOAT
     rate = op.add_input("learning_rate", Fact(dtype, ()), ir.Tensor(np.array(report.learning_rate, dtype.numpy())))
@@ -47,11 +52,10 @@ def optimize(job: Job) -> None:
     with op.inside(label="optimizer"):
         rates = {kind: rate if kind is dtype else op("Cast", rate, to=kind) for kind in types}
         if options.clip_norm:
-            gradients = tangents.prelude(op, "clipped_by_norm", gradients, options.clip_norm)
-    settings = options.given(OPTIMIZER_SETTINGS)
+            gradients = bundle.call(op, OPTIMIZERS, "clipped_by_norm", gradients, options.clip_norm)
     for w, g in zip(weights, gradients):
         inputs = [w, g, rates[program.fact(w).dtype]]
-        program.updates[w] = markers.expand(job.engine, "Optimizer", options.optimizer, inputs, settings, "--optimizer")
+        program.updates[w] = markers.expand(job, "Optimizer", inputs, UPDATE)
     said = [note for note in list(op.notes) if note not in notes and op.notes.pop(note)] or [options.optimizer]
     clipping = [f"gradient norm clipped to {options.clip_norm:g}"] if options.clip_norm else []
     report.optimizer = ", ".join([*said, *clipping])

@@ -3,45 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-import numbers
+import functools
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from rewriter.base.diagnostics import OptionError, Source, suggestion
+from rewriter.lang import given, settings
+from rewriter.lang.library import Library
+from rewriter.lang.rulesets import RuleSet
+from rewriter.lang.settings import OWNERS, USUAL_NAMES, Setting, flag
+from rewriter.pipeline import routing
 
-LOSS_SETTINGS = ("class_weights", "ignore_index", "label_smoothing", "pos_weight", "class_axis")
-OPTIMIZER_SETTINGS = ("betas", "epsilon", "momentum", "weight_decay")
-"""Those that are given become attributes of the `Loss` and `Optimizer` markers. The rules hold the defaults."""
-
-USUAL_NAMES = {"learning_rate": "lr", "eps": "epsilon"}
-"""What other libraries call some options, for hints."""
-
-_TEXTS = ("loss", "loss_fn", "optimizer", "mode")
-_LISTS = ("prediction", "wrt", "freeze", "stop", "rules", "lora")
-_NUMBER_LISTS = ("betas", "class_weights", "pos_weight")
-_NUMBERS: dict[str, tuple[type, Callable[[float], bool], str]] = {
-    "lr": (float, lambda x: x >= 0, "a number of 0 or more"),
-    "betas": (float, lambda x: 0 <= x < 1, "two numbers from 0 to below 1"),
-    "epsilon": (float, lambda x: x >= 0, "a number of 0 or more"),
-    "momentum": (float, lambda x: x >= 0, "a number of 0 or more"),
-    "weight_decay": (float, lambda x: x >= 0, "a number of 0 or more"),
-    "clip_norm": (float, lambda x: x > 0, "a number above 0"),
-    "class_weights": (float, lambda x: x >= 0, "numbers of 0 or more"),
-    "pos_weight": (float, lambda x: x >= 0, "numbers of 0 or more"),
-    "label_smoothing": (float, lambda x: 0 <= x <= 1, "a number from 0 to 1"),
-    "ignore_index": (int, lambda x: abs(x) < 2**63, "an integer"),
-    "class_axis": (int, lambda x: abs(x) < 64, "an axis"),
-    "rank": (int, lambda x: 0 < x <= 65536, "an integer from 1 to 65536"),
-    "seed": (int, lambda x: 0 <= x < 2**63, "an integer of 0 or more"),
+_TEXTS = ("loss", "loss_fn", "optimizer", "mode", "state")
+_LISTS = ("prediction", "wrt", "freeze", "stop", "lora")
+_NUMBERS = {
+    "lr": Setting("lr", "", "number", bounds=((">=", 0),)),
+    "clip_norm": Setting("clip_norm", "", "number", bounds=((">", 0),)),
+    "rank": Setting("rank", "", "integer", bounds=((">=", 1), ("<=", 65536))),
+    "seed": Setting("seed", "", "integer", bounds=((">=", 0),)),
 }
-_NEEDS = {
-    **dict.fromkeys(LOSS_SETTINGS, "loss_fn"),
-    **dict.fromkeys((*OPTIMIZER_SETTINGS, "lr", "clip_norm"), "optimizer"),
-    "rank": "lora",
-}
+_NEEDS = {"lr": "optimizer", "clip_norm": "optimizer", "rank": "lora"}
 _CLASHES = {
     "loss": ("loss_fn",),
     "no_grad": ("loss", "wrt", "freeze", "stop", "jvp", "optimizer", "recompute"),
@@ -57,99 +40,104 @@ class Options:
     wrt: tuple[str, ...] = ()
     freeze: tuple[str, ...] = ()
     stop: tuple[str, ...] = ()
-    rules: tuple[Any, ...] = ()
-    """Paths, or the `Source`s that were read from them."""
+    rules: tuple[RuleSet, ...] = ()
     mode: str | None = None
     no_grad: bool = False
     jvp: bool = False
     recompute: bool = False
-    class_weights: tuple[float, ...] | None = None
-    ignore_index: int | None = None
-    label_smoothing: float | None = None
-    pos_weight: tuple[float, ...] | None = None
-    class_axis: int | None = None
     optimizer: str | None = None
     lr: float | None = None
-    betas: tuple[float, ...] | None = None
-    epsilon: float | None = None
-    momentum: float | None = None
-    weight_decay: float | None = None
     clip_norm: float | None = None
     state: str | None = None
     lora: tuple[str, ...] = ()
     rank: int | None = None
     seed: int | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """What `--set` gave."""
+    declared: Mapping[str, Any] = field(default_factory=dict)
+    """The bundled settings that were given by their own flags or keywords."""
 
     def __post_init__(self) -> None:
         if self.mode not in (None, "train", "eval"):
             raise OptionError(f"--mode is train or eval, not {self.mode!r}")
         if self.prediction and not self.loss_fn:
             raise OptionError("--prediction picks the input of --loss-fn; give --loss-fn too, or use --loss")
-        if self.betas is not None and len(self.betas) != 2:
-            raise OptionError(f"--betas takes two numbers, such as 0.9,0.999, not {len(self.betas)}")
-        for setting, owner in _NEEDS.items():
-            if getattr(self, setting) is not None and not getattr(self, owner):
-                raise OptionError(f"{flag(setting)} is a setting of {flag(owner)}; give that too")
+        needs = {name: OWNERS[settings.bundled()[name].marker] for name in self.declared}
+        for name, owner in (needs | {key: o for key, o in _NEEDS.items() if getattr(self, key) is not None}).items():
+            if not getattr(self, owner):
+                raise OptionError(f"{flag(name)} is a setting of {flag(owner)}; give that too")
         for first, others in _CLASHES.items():
             for second in others:
                 if getattr(self, first) and getattr(self, second):
                     raise OptionError(f"{flag(first)} and {flag(second)} do not go together; leave one out")
+        _ = self.attributes  # so that a wrong setting is refused at once
 
     @classmethod
     def of(cls, **keywords: Any) -> Options:
         """From keywords as users write them: None for "not given", and one name in place of a list."""
-        known = [field.name for field in dataclasses.fields(cls)]
         for key in keywords:
-            if key not in known:
-                raise OptionError(
-                    f"unknown option {key!r}; {suggestion(USUAL_NAMES.get(key, key), known)}".rstrip("; ")
-                )
-        return cls(**{key: normalised(key, value) for key, value in keywords.items() if value is not None})
+            if key not in names():
+                hint = suggestion(USUAL_NAMES.get(key, key), names())
+                raise OptionError(f"unknown option {key!r}; {hint}".rstrip("; "))
+        found = {key: normalised(key, value) for key, value in keywords.items() if value is not None}
+        declared = {key: found.pop(key) for key in settings.bundled() if key in found}
+        return cls(**found, declared=declared)
+
+    def keywords(self) -> dict[str, Any]:
+        """The way back: each keyword, with its value or its default."""
+        own = {key: getattr(self, key, None) for key in names()}
+        return own | dict(self.declared)
+
+    def for_rules(self) -> dict[str, Any]:
+        """What the builtin `option` reads."""
+        found = {key: value for key, value in self.keywords().items() if key not in ("rules", "settings")}
+        bundled = {key: self.attributes[setting.marker].get(key) for key, setting in settings.bundled().items()}
+        found |= bundled | {"rules": [source.path for home in self.rules for source in home.sources]}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in found.items()}
+
+    @functools.cached_property
+    def attributes(self) -> dict[str, dict[str, Any]]:
+        """For each marker, the settings that were given for it. Its rules hold the defaults."""
+        found: dict[str, dict[str, Any]] = {marker: {} for marker in OWNERS}
+        for name, value in self.declared.items():
+            found[settings.bundled()[name].marker][name] = value
+        if self.settings:
+            kinds = {marker: kind for marker, owner in OWNERS.items() if (kind := getattr(self, owner))}
+            routing.hand_out(self.settings, Library(self.rules), kinds, found)
+        return {m: {k: list(v) if isinstance(v, tuple) else v for k, v in own.items()} for m, own in found.items()}
 
     @property
     def asks_for_gradient(self) -> bool:
         """Without such an option, a model that describes its own training is only lowered to standard operators."""
         return bool(self.loss or self.loss_fn or self.wrt or self.jvp or self.optimizer or self.lora)
 
-    def without_step(self) -> Options:
-        """The same gradients, as outputs."""
-        settings: dict[str, Any] = {key: None for key, owner in _NEEDS.items() if owner == "optimizer"}
-        return dataclasses.replace(self, optimizer=None, state=None, **settings)
+    @property
+    def learns(self) -> bool:
+        """Whether the result serves training. Otherwise no bundled rule respells the model."""
+        return not self.no_grad or bool(self.mode or self.loss_fn or self.lora)
 
-    def given(self, names: Iterable[str]) -> dict[str, Any]:
-        """Those of `names` that are set, as rules see them."""
-        values = ((name, getattr(self, name)) for name in names)
-        return {name: list(v) if isinstance(v, tuple) else v for name, v in values if v is not None}
+
+@functools.cache
+def names() -> list[str]:
+    """The keywords that `Options.of` takes."""
+    return [*(part.name for part in dataclasses.fields(Options) if part.name != "declared"), *settings.bundled()]
 
 
 def normalised(key: str, value: Any) -> Any:
     """One option's value, in the form that `Options` holds."""
-    if key in _NUMBER_LISTS:
-        items = value.replace(",", " ").split() if isinstance(value, str) else value
-        items = items.tolist() if hasattr(items, "tolist") else items
-        return tuple(_number(key, item) for item in (items if isinstance(items, list | tuple) and items else [items]))
-    if key in _NUMBERS:
-        return _number(key, value)
+    if (setting := _NUMBERS.get(key) or settings.bundled().get(key)) is not None:
+        return setting.converted(value, flag(key))
+    if key == "settings":
+        return routing.plain(value)
     try:
-        if key in _LISTS:
-            items = [value] if isinstance(value, str | os.PathLike | Source) else value
-            return tuple(item if isinstance(item, Source) else os.fspath(item) for item in items)
-        return os.fspath(value) if key in (*_TEXTS, "state") else value
+        if key not in (*_LISTS, "rules"):
+            return os.fspath(value) if key in _TEXTS else value
+        whole = (Source, RuleSet, given.Parsed) if key == "rules" else ()
+        items = [value] if isinstance(value, (str, os.PathLike, *whole)) else value
+        found: list[Any] = [item if isinstance(item, whole) else os.fspath(item) for item in items]
     except TypeError:
-        raise OptionError(f"{key} takes a string{' or a list of strings' * (key in _LISTS)}, not {value!r}") from None
-
-
-def _number(key: str, value: Any) -> Any:
-    kind, allowed, expected = _NUMBERS[key]
-    try:
-        number = kind(value)
-        exact = kind is float or isinstance(value, str | numbers.Integral)
-        if exact and not isinstance(value, bool) and math.isfinite(number) and allowed(number):
-            return number
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise OptionError(f"{flag(key)} takes {expected}, not {value!r}")
-
-
-def flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
+        wanted = {"rules": "a path, a RuleSet or a list of them"} | dict.fromkeys(
+            _LISTS, "a string or a list of strings"
+        )
+        raise OptionError(f"{key} takes {wanted.get(key, 'a string')}, not {value!r}") from None
+    return tuple(given.rule_sets(found) if key == "rules" else found)

@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewriter.base.diagnostics import counted, listed
+from rewriter.base.diagnostics import Message, counted, listed
 
 
 @dataclass(kw_only=True)
@@ -42,14 +42,22 @@ class Report:
     """Each tensor at which the gradient is stopped, with the flag or rule that stops it."""
     rules: dict[str, int] = field(default_factory=dict)
     """How often each rule fired."""
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    notes: list[Message] = field(default_factory=list)
+    warnings: list[Message] = field(default_factory=list)
+    """Each note and warning is a string that also has a `code` and the names of its `rules`."""
     opset: int = 0
     nodes_before: int = 0
     nodes_after: int = 0
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        groups = {"note": self.notes, "warning": self.warnings}
+        messages = [
+            {"level": level, "code": message.code, "rules": list(message.rules), "text": str(message)}
+            for level, group in groups.items()
+            for message in (text if isinstance(text, Message) else Message(text) for text in group)
+        ]
+        texts = {f"{level}s": list(map(str, group)) for level, group in groups.items()}
+        return dataclasses.asdict(self) | texts | {"messages": messages}
 
     def __str__(self) -> str:
         rows = [("start", self._start())]

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import ModelError, suggestion
+from rewriter.base.diagnostics import Message, ModelError, suggestion
 from rewriter.io import loading, protos
 from rewriter.ir import ordering, schemas
 from rewriter.ir.program import all_values
@@ -26,7 +26,8 @@ def merge(model: ir.Model, options: Options) -> None:
         return
     report = model.meta[LOWERED] = Report()
     if options.asks_for_gradient:
-        report.notes.append("the model's training_info is left out, since the flags ask for another gradient")
+        text = "the model's training_info is left out, since the flags ask for another gradient"
+        report.notes.append(Message(text, "training-info"))
         return
     graph, taken = model.graph, {value.name for value in all_values(model.graph)}
     forward = [ir.serde.serialize_node(node) for node in graph] if len(stages) > 1 else []
@@ -50,7 +51,8 @@ def merge(model: ir.Model, options: Options) -> None:
         known[name].type, known[name].shape = stored.type, stored.shape
         graph.outputs.append(known[name])
     if reset := [key for stage in stages for key in _initialise(model, stage)]:
-        report.notes.append(f"the starting values of {', '.join(reset)} come from the initialization in training_info")
+        text = f"the starting values of {', '.join(reset)} come from the initialization in training_info"
+        report.notes.append(Message(text, "training-info"))
     if any(node.domain == schemas.TRAINING_DOMAIN for node in added.node):
         model.opset_imports.setdefault(schemas.TRAINING_DOMAIN, 1)
     report.kind, report.updates = "training_step", outputs

@@ -8,10 +8,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from rewriter.base.diagnostics import Fault, RewriterError
-from rewriter.lang.rules import GRADIENT, ROLE, Rule
-from rewriter.prove import formulas, meaning
+from rewriter.lang.rules import Rule
+from rewriter.model.roles import ROLE
+from rewriter.prove import formulas
 from rewriter.prove.cases import Forward, Setup
 from rewriter.prove.trial import Outcome, Trial, exemption, guessed
+from rewriter.transforms.phases import FINISH, GRADIENT
 
 _MOST_ATTEMPTS = 60
 
@@ -90,18 +92,18 @@ def suspects(outcome: Outcome, setup: Setup, without: Sequence[str], trusted: Co
     if error is not None:
         return _named_by(error, outcome)
     uses = [use for use in outcome.uses if use.rule.kind != ROLE and use.rule.cut != "stop"]
-    finishing = list(dict.fromkeys(use.rule for use in uses if use.rule.kind == "finish"))
+    finishing = list(dict.fromkeys(use.rule for use in uses if use.rule.kind == FINISH.phase))
     for hidden in [*([rule] for rule in finishing), finishing] if finishing and failure.kind != "endless" else []:
         if _passes_without(hidden, outcome, setup, without):
             return hidden
-    uses = [use for use in uses if use.rule.kind != "finish"]
+    uses = [use for use in uses if use.rule.kind != FINISH.phase]
     if failure.kind == "value":
         uses = [use for use in uses if use.rule.kind != GRADIENT]
     elif failure.kind == "gradient":
         uses = [use for use in uses if use.sources is None or failure.tensor in use.sources]
     last = set(outcome.forward.outputs)
     for preferred in (
-        lambda use: not use.rule.bundled,
+        lambda use: not use.rule.trusted,
         lambda use: bool(use.outputs & last),
         lambda use: not exemption(use.rule) or failure.kind not in ("value", "gradient"),
         lambda use: use.rule not in trusted,
@@ -112,8 +114,7 @@ def suspects(outcome: Outcome, setup: Setup, without: Sequence[str], trusted: Co
 
 
 def _passes_without(hidden: Collection[Rule], outcome: Outcome, setup: Setup, without: Sequence[str]) -> bool:
-    library = setup.library
-    fewer = meaning.view(library, lambda kind, key: [r for r in library.candidates(kind, key) if r not in hidden])
+    fewer = setup.library.only(lambda rule: rule not in hidden)
     again = Trial(outcome.forward, setup).run(outcome.variant, without, dataclasses.replace(setup, library=fewer))
     return again.failure is None
 
@@ -121,8 +122,8 @@ def _passes_without(hidden: Collection[Rule], outcome: Outcome, setup: Setup, wi
 def _named_by(error: RewriterError, outcome: Outcome) -> list[Rule]:
     named = list(dict.fromkeys(outcome.rewritten.refusing))
     if not named and isinstance(error, Fault):  # the result is too large to run
-        named = list(dict.fromkeys(use.rule for use in outcome.uses if not use.rule.bundled))
-    return [rule for rule in named if not rule.bundled] or named
+        named = list(dict.fromkeys(use.rule for use in outcome.uses if not use.rule.trusted))
+    return [rule for rule in named if not rule.trusted] or named
 
 
 def describe(outcome: Outcome) -> list[str]:
@@ -132,7 +133,11 @@ def describe(outcome: Outcome) -> list[str]:
     graph = ", ".join(formulas.formula(forward.nodes, name) for name in forward.outputs[:3])
     opset = next(entry.version for entry in forward.frame.opset_import if entry.domain == "")
     wide = any(array.dtype == np.float64 for array in forward.feed.values())
-    notes = [f"opset {opset}", *["float64"] * wide, *(f"{key}={value}" for key, value in forward.options.items())]
+    notes = [
+        f"opset {opset}",
+        *["float64"] * wide,
+        *(f"{key}={value}" for key, value in forward.options.items() if key != "rules"),
+    ]
     notes += ["symbolic sizes"] * (outcome.variant in ("symbolic", "first", "batch"))
     inputs = [f"{name} = {formulas.numbers(array)}" for name, array in forward.feed.items()]
     return [f"in {graph}   ({', '.join(notes)})", *inputs, *failure.details]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,12 +23,16 @@ from rewriter.ir.program import Program, all_nodes
 from rewriter.lang import samples, tree
 from rewriter.lang.expressions import Resolver, compile_expression
 from rewriter.lang.library import Library
+from rewriter.lang.rules import reachable
+from rewriter.lang.rulesets import RuleSet
+from rewriter.lang.settings import OWNERS
+from rewriter.pipeline import options, routing
 from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.options import Options
 from rewriter.runtime.execution import Arrays, is_float
 
 _OWN_SETTINGS = ("opset", "refused")
-_NOT_SETTINGS = ("rules", "state", "loss", "prediction", "wrt", "freeze", "stop")
+_NOT_SETTINGS = ("rules", "settings", "state", "loss", "prediction", "wrt", "freeze", "stop")
 """Options that name files or tensors, which an example has no names for."""
 LARGEST_TENSOR = 10_000_000
 
@@ -58,17 +62,8 @@ class Case:
         return frozenset(schemas.operator_id(part.operator) for part in parts if isinstance(part, tree.Emit))
 
 
-def reachable(syntax: tree.Syntax, resolve: Resolver) -> Iterator[tree.Syntax]:
-    """All the parts of an item and of the definitions that it uses."""
-    seen, pending = set(), [(syntax, resolve)]
-    while pending:
-        item, resolver = pending.pop()
-        for part in tree.walk(item):
-            yield part
-            definition = resolver(part.name) if isinstance(part, tree.Call | tree.Variable) else None
-            if definition is not None and definition not in seen:
-                seen.add(definition)
-                pending.append((definition.syntax, definition.resolve))
+def examples(sets: Iterable[RuleSet], written: bool = True) -> list[Case]:
+    return [Case(item, home.resolve, written) for home in sets for item in home.items(tree.Example)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +136,7 @@ def _build(case: Case, setup: Setup, float_type: ir.DataType, seed: int) -> Buil
     model = ir.Model(graph, ir_version=10, functions=functions)
     engine = new_engine(model, setup.library, Options())
     op, program = engine.op, engine.program
-    settings = _settings(case, engine)
+    settings = _settings(case, setup, engine)
     program.opset = model.opset_imports[""] = settings.pop("opset", None) or _default_opset(case, functions)
     for function in functions:
         for domain, version in {function.domain: 1, **function.opset_imports}.items():
@@ -221,21 +216,26 @@ def _default_opset(case: Case, functions: Sequence[ir.Function]) -> int:
     return max(schemas.OLDEST_TARGET, *firsts, *(function.opset_imports.get("", 0) for function in functions), 0)
 
 
-def _settings(case: Case, engine: Engine) -> dict[str, Any]:
-    known = [*_OWN_SETTINGS, *(field.name for field in dataclasses.fields(Options) if field.name not in _NOT_SETTINGS)]
+def _settings(case: Case, setup: Setup, engine: Engine) -> dict[str, Any]:
+    """A name that is no option is taken for a setting of `--set`, if the example has a loss or an optimizer."""
+    known = [*_OWN_SETTINGS, *(name for name in options.names() if name not in _NOT_SETTINGS)]
+    has_marker = any(setting.name in OWNERS.values() for setting in case.syntax.settings)
+    taken = {name for rule in setup.library.given_rules for name in routing.taken_by(rule)} if has_marker else set()
     settings: dict[str, Any] = {}
     for setting in case.syntax.settings:
-        if setting.name not in known:
-            hint = suggestion(setting.name, known) or f"the settings are {', '.join(known)}"
+        if setting.name not in (*known, *taken):
+            hint = suggestion(setting.name, [*known, *taken]) or f"the settings are {', '.join(known)}"
             raise RuleError(setting.span, f"an example has no setting {setting.name}", hint)
         assert setting.value is not None
-        settings[setting.name] = value = compile_expression(setting.value, case.resolve)(engine.op, {})
+        value = compile_expression(setting.value, case.resolve)(engine.op, {})
+        (settings if setting.name in known else settings.setdefault("settings", {}))[setting.name] = value
         if setting.name == "opset" and not (type(value) is int and 1 <= value <= schemas.NEWEST_OPSET):
             raise RuleError(setting.span, f"opset is a number from 1 to {schemas.NEWEST_OPSET}")
         if setting.name == "refused" and not isinstance(value, str):
             raise RuleError(setting.span, "refused is a part of the message that is expected")
         if not all(isinstance(item, int | float | str) for item in (value if isinstance(value, list) else [value])):
             raise RuleError(setting.span, f"{setting.name} cannot be {shown(value)}")
+    settings |= {"rules": setup.library.given} if "settings" in settings else {}
     try:
         Options.of(**{name: value for name, value in settings.items() if name not in _OWN_SETTINGS})
     except RewriterError as error:

@@ -23,11 +23,12 @@ from rewriter.ir.schemas import Formal, Signature
 from rewriter.lang import tree
 from rewriter.lang.matching import ANY_OPERATOR, Mismatch
 from rewriter.lang.parser import parse
-from rewriter.lang.rules import GRADIENT, Rule
+from rewriter.lang.rules import Rule
 from rewriter.prove import cases
 from rewriter.prove.cases import Case, Setup
 from rewriter.prove.meaning import Meaningless
 from rewriter.prove.trial import Trial, always_fails, guessed
+from rewriter.transforms.phases import GRADIENT
 
 PATH = "a generated example"
 
@@ -170,7 +171,7 @@ class _Writer:
         result = self.node(pattern, operator, root=True)
         settings += [f"opset={self.opset}"] * (self.opset != schemas.OLDEST_TARGET)
         settings += [f'mode="{mode}"' for mode in self.modes[:1]]
-        settings += ['refused=""'] * (self.rule.bundled and always_fails(self.rule.syntax.body, self.rule))
+        settings += ['refused=""'] * (self.rule.trusted and always_fails(self.rule.syntax.body, self.rule))
         body = f"{{ {' '.join(self.statements)} {result} }}" if self.statements else result
         return f"example {body}{' with ' * bool(settings)}{', '.join(settings)};"
 
@@ -255,7 +256,7 @@ class _Writer:
         if signature.outputs and signature.outputs[-1].variadic:
             return int(self.pick([2, 3]))
         least = max(1, sum(not formal.optional for formal in signature.outputs))
-        taken = sum(not gradient.rest for gradient in self.rule.gradients) if root else 0
+        taken = sum(not gradient.rest for gradient in self.rule.carried) if root else 0
         declared = len(signature.outputs) if signature.schema is None and self.rule.kind != GRADIENT else 0
         return max(least, len(pattern.outputs) * (signature.schema is None), taken, declared)
 

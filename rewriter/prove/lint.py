@@ -1,4 +1,4 @@
-"""Finds names that are bound and never used."""
+"""Finds names that are bound and never used, and options that do not exist."""
 
 from __future__ import annotations
 
@@ -7,9 +7,22 @@ from collections.abc import Iterable, Iterator
 
 from rewriter.base.diagnostics import Span
 from rewriter.lang import tree
-from rewriter.lang.rules import GRADIENT, ROLE
+from rewriter.lang.rulesets import RuleSet
+from rewriter.model.roles import ROLE
+from rewriter.pipeline import slips
+from rewriter.transforms.phases import GRADIENT
 
 Binding = tuple[str, Span]
+
+
+def warnings(home: RuleSet) -> list[str]:
+    items, options = home.items(), {span: name for rule in home.rules.values() for name, span in rule.options.items()}
+    return [
+        *(warning for item in items for warning in unused_variables(item)),
+        *unused_definitions(items),
+        *(f"{span}: {problem}" for span, name in options.items() if (problem := slips.unknown_option(name))),
+        *(f"{source.path} is empty" for source in home.sources if not source.text.strip()),
+    ]
 
 
 def unused_variables(item: tree.Item) -> list[str]:
@@ -88,5 +101,5 @@ def unused_definitions(items: Iterable[tree.Item]) -> list[str]:
     used = set().union(
         *(_free(item) - {item.name} if isinstance(item, tree.Definition) else _free(item) for item in items)
     )
-    unused = (item for item in items if isinstance(item, tree.Definition) and item.name not in used)
+    unused = (item for item in items if isinstance(item, tree.Definition) and not (item.exported or item.name in used))
     return [f"{item.span}: nothing calls {item.name}\n{item.span.excerpt()}" for item in unused]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import onnx
@@ -12,17 +11,14 @@ import onnx.version_converter
 from rewriter.engine import functions, worklist
 from rewriter.io import protos, saving
 from rewriter.ir import ordering, schemas
-from rewriter.lang.library import Library
 from rewriter.lang.rules import Rule
-from rewriter.pipeline.finishing import finish
-from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
+from rewriter.pipeline.passes import CLOSING, opened
 from rewriter.prove.cases import Setup
 from rewriter.runtime.execution import Arrays, CannotRun, Wide, run_stock
+from rewriter.transforms.phases import DECOMPOSE, POLICIES, PREPARE, UPGRADE
 
 _OLDEST_RUN = 7
-
-Candidates = Callable[[str, schemas.OperatorId], list[Rule]]
 
 
 class Meaningless(CannotRun):
@@ -36,13 +32,6 @@ class Meaning(NamedTuple):
     values: list[Any]
     defining: frozenset[Rule] = frozenset()
     """The decompositions that stand in for kernels, and so were compared with nothing."""
-
-
-def view(library: Library, candidates: Candidates) -> Library:
-    """The library, with other rules on offer."""
-    changed = copy.copy(library)
-    changed.candidates = candidates  # type: ignore[method-assign, assignment]
-    return changed
 
 
 def custom_operators(model: onnx.ModelProto) -> list[schemas.OperatorId]:
@@ -107,19 +96,19 @@ def _expanded(
 ) -> tuple[onnx.ModelProto, frozenset[Rule]]:
     """The model with its functions inlined and these operators decomposed, and no other rule applied."""
 
-    def candidates(kind: str, operator: schemas.OperatorId) -> list[Rule]:
-        if kind == "upgrade" or (kind in ("prepare", "gradient") and operator in operators):
-            return [rule for rule in setup.library.candidates(kind, operator) if operator in rule.operators]
-        return []
+    def admits(rule: Rule) -> bool:
+        return rule.kind == UPGRADE.phase or (
+            POLICIES.get(rule.kind) in defining and not wanted.isdisjoint(rule.operators)
+        )
 
-    job = open_job(model, Options(no_grad=True), view(setup.library, candidates))
+    wanted, defining = set(operators), (PREPARE, DECOMPOSE)
+    job = opened(model, Options(no_grad=True), setup.library.only(admits))
     engine, graph = job.engine, job.program.graph
-    functions.inline(engine, worklist.inner_first(graph), everything=True)
-    for phase in ("prepare", "gradient"):
-        ordering.sort(graph)
-        worklist.run(engine, phase, worklist.inner_first(graph))
-    ordering.sort(graph)
+    functions.inline(engine, ordering.inner_first(graph), everything=True)
+    for policy in defining:
+        nodes = [node for node in ordering.in_order(job.program) if (node.domain, node.op_type) in wanted]
+        worklist.sweep(engine, engine.under(policy), nodes)
     fired = frozenset(
-        firing.rule for firing in engine.trace if firing.rule and (firing.rule.kind == "upgrade") == early
+        firing.rule for firing in engine.trace if firing.rule and (firing.rule.kind == UPGRADE.phase) == early
     )
-    return saving.to_proto(finish(job)), fired
+    return saving.to_proto(CLOSING.run(job).program.model), fired

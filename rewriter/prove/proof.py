@@ -11,17 +11,18 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime
 
-from rewriter.base.diagnostics import RewriterError, RuleError, listed
+from rewriter.base.diagnostics import RewriterError, RuleError, Unknown, listed
 from rewriter.io import protos
 from rewriter.ir import schemas
 from rewriter.lang import bundle, tree
-from rewriter.lang.library import bundled_definition
-from rewriter.lang.rules import GRADIENT, ROLE, Rule
+from rewriter.lang.rules import Rule
+from rewriter.model.roles import ROLE
 from rewriter.prove import blame, cases, generation
 from rewriter.prove.cases import Case, Setup
 from rewriter.prove.findings import FAILED, RAN, UNPROVED, Findings, Verdict
 from rewriter.prove.trial import FORWARD_ONLY, PROVED, Outcome, Trial, always_fails, exemption
 from rewriter.runtime.execution import CannotRun
+from rewriter.transforms.phases import DECOMPOSE, FINISH, GRADIENT
 
 _MOST_BORROWED = 40
 _FATAL_ONLY = 4
@@ -51,17 +52,17 @@ class Prover:
             self.attempt(case)
         named = {key for case in examples for key in case.operators}
         for rule in self.rules:
-            if not rule.bundled or (rule.kind == GRADIENT and not rule.operators <= named):
+            if not rule.trusted or (rule.kind == GRADIENT and not rule.operators <= named):
                 self._generate(rule)
         for rule in self.rules:
-            if not rule.bundled or rule not in {*self.credits, *self.involved}:
+            if not rule.trusted or rule not in {*self.credits, *self.involved}:
                 self._borrow(rule)
-            if rule.bundled and rule not in {*self.credits, *self.involved}:
+            if rule.trusted and rule not in {*self.credits, *self.involved}:
                 self._generate(rule)
         return self._conclude()
 
     def _generate(self, rule: Rule) -> None:
-        found, outcomes = generation.search(rule, self.setup, thorough=not rule.bundled), []
+        found, outcomes = generation.search(rule, self.setup, thorough=not rule.trusted), []
         for case, trial in found.trials:
             outcomes += self.attempt(case, trial)
             if rule in self.involved and any(outcome.failure for outcome in outcomes):
@@ -73,9 +74,9 @@ class Prover:
         """The bundled examples know the shapes that Conv or LSTM need."""
         fitting = [case for case in bundled_examples() if case.operators & rule.operators]
         for case in fitting[:: 1 + len(fitting) // _MOST_BORROWED]:
-            if rule in self.involved or (rule.bundled and rule in self.credits):
+            if rule in self.involved or (rule.trusted and rule in self.credits):
                 break
-            if rule.bundled:
+            if rule.trusted:
                 self.attempt(case)
             elif (trial := _part_for(rule, case, self.setup)) is not None:
                 self.attempt(case, trial)
@@ -104,7 +105,7 @@ class Prover:
         """The variants of one example, up to the first that fails."""
         without: Sequence[str] = ()
         outcome = trial.run("static")
-        if outcome.is_blocked and not (case.written and self.rules[:1] and self.rules[0].bundled):
+        if outcome.is_blocked and not (case.written and self.rules[:1] and self.rules[0].trusted):
             if case.written:
                 self.findings.warnings.append(f"{case.syntax.span}: {outcome.rewritten.error}")
             self.reasons |= {rule: str(outcome.rewritten.error) for rule in outcome.rewritten.refusing}
@@ -141,13 +142,13 @@ class Prover:
     def _warn_of_static_sizes(self, outcome: Outcome) -> None:
         for rule in outcome.rewritten.refusing[:1]:
             text = f"{rule.syntax.span}: {rule.name} needs static sizes, so a model with a symbolic batch is refused"
-            self.findings.warnings += [text] * (not rule.bundled and text not in self.findings.warnings)
+            self.findings.warnings += [text] * (not rule.trusted and text not in self.findings.warnings)
 
     @staticmethod
     def _needs_forward_only(rule: Rule, case: Case) -> bool:
         """A gradient may keep a simplification from matching, and a gradient rule a decomposition from firing."""
         fits = not rule.operators.isdisjoint(case.operators)
-        return fits and (rule.kind == "finish" or (rule.kind == "gradient" and not rule.bundled))
+        return fits and (rule.kind == FINISH.phase or (rule.kind == DECOMPOSE.phase and not rule.trusted))
 
     def _record(self, case: Case, outcome: Outcome, without: Sequence[str]) -> None:
         wrong = _wrong_input(outcome)
@@ -181,7 +182,7 @@ class Prover:
                     len(found) > 1 and not outcome.rewritten.error
                 )
                 differs = outcome.failure.kind in ("value", "gradient") and "shape" not in outcome.failure.headline
-                if differs and not rule.bundled and not exemption(rule):
+                if differs and not rule.trusted and not exemption(rule):
                     extra.append(_INEXACT_HINT.format(rule.name))
                 verdict = _verdict(rule, FAILED, outcome.failure.headline)
                 failed.setdefault(rule, dataclasses.replace(verdict, details=(*lines, *extra)))
@@ -228,7 +229,7 @@ def _wrong_input(outcome: Outcome) -> str | None:
 def _is_refusal(outcome: Outcome) -> bool:
     """A rule may decline a node, or ask for static sizes. That is an error for the user, but no wrong number."""
     error = outcome.rewritten.error
-    return outcome.is_blocked or (error is not None and "known before the model runs" in str(error))
+    return outcome.is_blocked or (error is not None and error.code == Unknown.code)
 
 
 def _why_not(rule: Rule, outcomes: Sequence[Outcome]) -> str:
@@ -236,7 +237,7 @@ def _why_not(rule: Rule, outcomes: Sequence[Outcome]) -> str:
     if any(use.rule is rule for outcome in outcomes for use in outcome.uses):
         return "it fired, but nothing that depends on it could be compared"
     uses = [use for outcome in outcomes for use in outcome.uses if use.direct and use.rule.kind != ROLE]
-    earlier = [u.rule for u in uses if not u.rule.bundled] or [u.rule for u in uses if u.rule.kind != GRADIENT]
+    earlier = [u.rule for u in uses if not u.rule.trusted] or [u.rule for u in uses if u.rule.kind != GRADIENT]
     stops = [use.rule for use in uses if use.rule.cut == "stop"]
     if winners := list(dict.fromkeys(other.name for other in earlier or stops)):
         return f"unreachable: on every input that it matches, {listed(winners)} comes first"
@@ -245,5 +246,4 @@ def _why_not(rule: Rule, outcomes: Sequence[Outcome]) -> str:
 
 @functools.cache
 def bundled_examples() -> list[Case]:
-    items = (entry.item for entry in bundle.index().examples)
-    return [Case(item, bundled_definition, written=False) for item in items if isinstance(item, tree.Example)]
+    return cases.examples(bundle.sets().values(), written=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,28 +10,24 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
-from rewriter import api
 from rewriter.base.diagnostics import RewriterError
 from rewriter.engine import selection, worklist
+from rewriter.engine.passes import Pass
 from rewriter.engine.state import Engine
 from rewriter.io import saving
 from rewriter.ir import ordering
 from rewriter.ir.program import all_nodes
-from rewriter.lang import bundle
-from rewriter.lang.library import Library, bundled_rule
+from rewriter.lang.library import Library
 from rewriter.lang.rules import Rule
+from rewriter.model import roles
 from rewriter.pipeline import interface
-from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.job import Job
-from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
+from rewriter.pipeline.passes import APPLY, CLOSING, opened
 from rewriter.prove.cases import Forward, check_sizes
 from rewriter.transforms import blockers, tangents
+from rewriter.transforms.phases import DECOMPOSE
 from rewriter.transforms.reverse import backward
-
-_NAMED = re.compile(
-    r"(?:in|because: +) ?rule (\w+)[,:]|the rules (\w+) and (\w+) both fit|not end: (.*) goes on firing"
-)
 
 
 class Use(NamedTuple):
@@ -53,6 +49,8 @@ class Rewritten:
     """The rules that the error is about."""
     blocked: frozenset[str] = frozenset()
     """The inputs whose gradient is missing a rule."""
+    detached: frozenset[str] = frozenset()
+    """The inputs behind a `detach`."""
     seeds: dict[str, str | None] = field(default_factory=dict)
     """The outputs at which the gradient starts, each with the input for its own gradient; a loss has none."""
     gradients: dict[str, str] = field(default_factory=dict)
@@ -66,25 +64,23 @@ def rewrite(
     plain = set(forward.options) <= {"mode", "no_grad"}
     try:
         if plain:
-            job = open_job(model, Options.of(**{**forward.options, "wrt": wrt, "no_grad": not wrt}), library, True)
+            job = opened(model, Options.of(**{**forward.options, "wrt": wrt, "no_grad": not wrt}), library, True)
         else:
             stored = (
                 "no_grad" in forward.options or "initializer" in forward.kinds.values() or "lora" in forward.options
             )
-            job = open_job(model, Options.of(**forward.options, wrt=None if stored else wrt), library, True)
+            job = opened(model, Options.of(**forward.options, wrt=None if stored else wrt), library, True)
         origins = {node: frozenset(v.name or "" for v in node.outputs) for node in all_nodes(job.program.graph)}
         for node in origins:
             for edge in range(len(node.inputs)):
-                selection.role(job.engine, node, edge)
-        if plain:
-            _differentiate(job, decompose)
-        else:
-            api.run_stages(job)
-        sources = _all_sources(job.engine)
-        finished = finish(job)
+                roles.at(job.engine, node, edge)
+        own = {"differentiate": functools.partial(_differentiate, decompose=decompose)} if plain else {}
+        APPLY.after("upgrade").until("optimize").replacing(**own).run(job)
+        sources, detached = _all_sources(job.engine), _sources(job.engine, job.program.detached)
+        finished = CLOSING.run(job).program.model
         check_sizes(job.program)
     except RewriterError as error:
-        result.error, result.refusing = error, _named(error, library)
+        result.error, result.refusing = error, list(filter(None, map(library.rule, error.rules)))
         if job is not None:
             _note_blockers(job.engine, result)
             result.uses = [Use(firing.rule) for firing in job.engine.trace if firing.rule]
@@ -97,19 +93,18 @@ def rewrite(
             reach = None if firing.tensor is None else sources[firing.tensor]
             result.uses.append(Use(firing.rule, reach, origins.get(first, frozenset()), firing.cause is None))
     for rule, node, tensor in job.engine.cuts:
-        if rule is not None:
+        if rule is not None and rule.cut:
             result.uses.append(Use(rule, sources[tensor], origins.get(node, frozenset()), node in origins))
-    result.uses += map(Use, job.engine.roles_used)
+    result.detached = detached
+    result.uses += map(Use, job.engine.answered)
     return result
 
 
 def _differentiate(job: Job, decompose: bool) -> None:
     """Each float output gets an incoming gradient. `apply` would take one with a single element for the loss."""
     engine, program = job.engine, job.program
-    api.forward_stages(job)
     if decompose:
-        ordering.sort(program.graph)
-        worklist.run(engine, "gradient", worklist.inner_first(program.graph), bundled=False)
+        worklist.run(engine, Pass(engine.library.only(lambda rule: not rule.trusted), DECOMPOSE))
     starts = [y for y in map(program.current, job.outputs) if program.fact(y).is_float]
     if not (job.named and starts):
         return
@@ -142,16 +137,9 @@ def _sources(engine: Engine, tensors: Iterable[ir.Value | None]) -> frozenset[st
     return frozenset(value.name or "" for value in seen if value.producer() is None)
 
 
-def _named(error: RewriterError, library: Library) -> list[Rule]:
-    """A rule that raises is not in the trace, but the message names it."""
-    names = (name for found in _NAMED.findall(str(error)) for name in re.findall(r"\w+", " ".join(found)))
-    known = (name for name in names if name in library.rules or name in bundle.index().rules)
-    return [library.rules.get(name) or bundled_rule(name) for name in known]
-
-
 def _note_blockers(engine: Engine, result: Rewritten) -> None:
     if isinstance(result.error, blockers.MissingGradient):
         result.blocked = _sources(engine, (blocker.node.inputs[blocker.edge] for blocker in engine.blockers))
         for node in {blocker.node for blocker in engine.blockers} - engine.program.retired:
-            rules = selection.candidates(engine, "gradient", node)
+            rules = engine.under(DECOMPOSE).candidates(node)
             result.refusing += [match.rule for match in selection.matches(engine, rules, node)][:1]

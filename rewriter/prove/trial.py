@@ -16,7 +16,8 @@ from rewriter.base.diagnostics import RuleError
 from rewriter.io import protos
 from rewriter.ir import schemas
 from rewriter.lang import tree
-from rewriter.lang.rules import GRADIENT, ROLE, Rule
+from rewriter.lang.rules import Rule
+from rewriter.model.roles import ROLE
 from rewriter.prove import formulas, meaning
 from rewriter.prove.cases import Forward, Setup
 from rewriter.prove.differences import Differences, Disagreement
@@ -24,6 +25,7 @@ from rewriter.prove.rewriting import Rewritten, Use, rewrite
 from rewriter.runtime import retyping, sentinel
 from rewriter.runtime.execution import Arrays, CannotRun, Endless, converted, first_difference, is_float, run_stock
 from rewriter.transforms.blockers import MissingGradient
+from rewriter.transforms.phases import FINISH, GRADIENT
 
 PROVED = "proved"
 FORWARD_ONLY = "forward"
@@ -172,7 +174,7 @@ class Trial:
             if reason := exemption(rule):
                 outcome.credits[rule] = reason
             elif rule not in defining and (
-                sources & compared if sources is not None else whole if rule.kind == "finish" else not departs
+                sources & compared if sources is not None else whole if rule.kind == FINISH.phase else not departs
             ):
                 outcome.credits[rule] = PROVED
         return None
@@ -237,7 +239,7 @@ class Trial:
             if gradient.shape != feed[name].shape:
                 shapes = f"{name} has shape {list(feed[name].shape)}, but its gradient {list(gradient.shape)}"
                 return Failure("gradient", "the gradient has the wrong shape", (shapes,), name)
-            if name in apart:
+            if name in apart or name in result.detached:
                 continue
             verdict = self._measured(result, found, feed, departs).compare(name, gradient)
             if isinstance(verdict, Disagreement):

@@ -8,17 +8,20 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rewriter.base.diagnostics import OptionError, suggestion
 from rewriter.ir import schemas
 from rewriter.ir.schemas import OperatorId
 from rewriter.lang import bundle, tree
-from rewriter.lang.library import Library, bundled_rule
+from rewriter.lang.library import Library
 from rewriter.lang.matching import ANY_OPERATOR, has_focus
-from rewriter.lang.rules import GRADIENT, ROLE, Rule
+from rewriter.lang.rules import Rule
+from rewriter.lang.rulesets import USER
 from rewriter.prove.generation import always_fails
 from rewriter.tools.text import table
 from rewriter.transforms import control_flow
+from rewriter.transforms.phases import DECOMPOSE, FINISH, GRADIENT, PREPARE, UPGRADE
 
 _FLOATS = ("(float)", "(double)", "(float16)", "(bfloat16)")
 _OPAQUE = re.compile(r'"(?:\\.|[^"\\\n])*"|#.*')
@@ -78,70 +81,90 @@ def _is_balanced(text: str) -> bool:
 
 
 def find_rule(library: Library, name: str) -> Rule:
-    if name in library.rules:
-        return library.rules[name]
-    if name not in bundle.index().rules:
-        hint = suggestion(name, [*library.rules, *bundle.index().rules], 3) or "`rewriter rules` lists them"
+    if (rule := library.rule(name)) is None:
+        hint = suggestion(name, library.rule_names(), 3) or "`rewriter rules` lists them"
         raise OptionError(f"no rule is named {name!r}; {hint}")
-    return bundled_rule(name)
+    return rule
 
 
 def operators(library: Library) -> list[OperatorId]:
     """The standard operators, and all others that a rule file names."""
-    named = {key for _, key in bundle.index().by_operator}.union(*(rule.operators for rule in library.rules.values()))
+    named = {key for home in library.sets for _, key in home.by_operator}
     named = {key for key in named if key[0] != schemas.MARKER_DOMAIN or key[1] in schemas.MARKERS}
-    found = {*(key for key in schemas.versions() if not key[0]), *library.declarations.own, *named}
+    found = {
+        *(key for key in schemas.versions() if not key[0]),
+        *(k for s in library.given for k in s.operators),
+        *named,
+    }
     return sorted(found - {("", ANY_OPERATOR)}, key=lambda key: (key[0], key[1].lower()))
 
 
 def rules_for(library: Library, operator: OperatorId) -> list[Rule]:
     """Gradient rules first; rules for any operator and `Role` rules are left out."""
-    kinds = (GRADIENT, "gradient", "prepare", "upgrade", "finish")
+    kinds = (GRADIENT, *(policy.phase for policy in (DECOMPOSE, PREPARE, UPGRADE, FINISH)))
     return [rule for kind in kinds for rule in library.candidates(kind, operator) if operator in rule.operators]
 
 
 def coverage(library: Library, operator: OperatorId) -> Coverage:
-    rules = [rule for rule in rules_for(library, operator) if rule.kind != ROLE]
-    direct = [rule for rule in rules if rule.kind == GRADIENT]
-    history = schemas.history(operator)
-    schema = history[-1].schema if history else None
-    is_gone = (
-        schema is None or schema.deprecated or operator[0]
-    )  # such a node is always rewritten before it is differentiated
-    decompositions = [rule for rule in rules if rule.kind == "gradient"]
-    if is_gone and not direct and not decompositions:
-        decompositions = [rule for rule in rules if rule.kind in ("prepare", "upgrade")]
+    rules = rules_for(library, operator)
+    direct, parts = _of_kinds(rules, GRADIENT), _of_kinds(rules, DECOMPOSE.phase)
+    if not (direct or parts) and _is_always_rewritten(operator):
+        parts = _of_kinds(rules, PREPARE.phase, UPGRADE.phase)
+    ways, used = _ways(operator, direct, parts), [*direct, *parts]
+    if not ways:
+        way, others = _last_way(library, operator, rules)
+        ways, used = [way], others or used
+    return Coverage(operator, ways, used, [rule for rule in rules if rule not in used])
+
+
+def _of_kinds(rules: Sequence[Rule], *kinds: str) -> list[Rule]:
+    return [rule for rule in rules if rule.kind in kinds]
+
+
+def _newest_schema(operator: OperatorId) -> Any:
+    return next((signature.schema for signature in reversed(schemas.history(operator))), None)
+
+
+def _is_always_rewritten(operator: OperatorId) -> bool:
+    return bool(operator[0]) or (schema := _newest_schema(operator)) is None or schema.deprecated
+
+
+def _ways(operator: OperatorId, direct: Sequence[Rule], parts: Sequence[Rule]) -> list[str]:
+    def any_serves(rules: Sequence[Rule]) -> bool:
+        return any(not rule.cut and not always_fails(rule.syntax.body, rule) for rule in rules)
+
+    cuts = {rule.cut for rule in direct}
     found = {
         "control flow": not operator[0] and operator[1] in control_flow.OPERATORS,
-        "rules": any(not rule.cut and not always_fails(rule.syntax.body, rule) for rule in direct),
-        "zero": bool(direct) and all(rule.cut for rule in direct) and any(rule.cut == "zero" for rule in direct),
-        "decomposition": any(not always_fails(rule.syntax.body, rule) for rule in decompositions),
+        "rules": any_serves(direct),
+        "zero": "zero" in cuts and None not in cuts,
+        "decomposition": any_serves(parts),
     }
-    ways = [way for way, holds in found.items() if holds]
-    if not ways and (bridges := _bridges(library, operator)):
-        ways, direct = ["in a pair"], bridges
-    elif not ways and history and not _has_float_path(history[-1]):
-        decompositions = [rule for rule in rules if rule.kind == "prepare"]
-        ways = ["decomposition" if decompositions else "not needed"]
-    elif not ways and schema is not None and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
-        ways = ["function body"]
-    others = [rule for rule in rules if rule not in direct and rule not in decompositions]
-    return Coverage(operator, ways or ["none"], [*direct, *decompositions], others)
+    return [way for way, holds in found.items() if holds]
+
+
+def _last_way(library: Library, operator: OperatorId, rules: Sequence[Rule]) -> tuple[str, list[Rule]]:
+    """For an operator that no rule of its own differentiates."""
+    if bridges := _bridges(library, operator):
+        return "in a pair", bridges
+    if (schema := _newest_schema(operator)) is None:
+        return "none", []
+    if not _has_float_path(schemas.history(operator)[-1]):
+        parts = _of_kinds(rules, PREPARE.phase)
+        return ("decomposition", [*_of_kinds(rules, GRADIENT), *parts]) if parts else ("not needed", [])
+    return "function body" if schema.has_function or schema.has_context_dependent_function else "none", []
 
 
 def _bridges(library: Library, operator: OperatorId) -> list[Rule]:
     """The gradient rules of several nodes that carry a gradient through this operator."""
-    call = re.compile(rf"\b{re.escape(operator[1])}[(|]")
-    named = (name for name, e in bundle.index().rules.items() if call.search(e.source.text, e.start, e.end))
-    deep = [
-        rule for rule in (*library.rules.values(), *map(bundled_rule, named)) if rule.kind == GRADIENT and rule.deep
-    ]
 
     def passes(part: tree.Syntax) -> bool:
         is_on_the_way = isinstance(part, tree.NodePattern) and has_focus(part)
         return is_on_the_way and any(schemas.operator_id(name.text) == operator for name in part.operators)  # type: ignore[attr-defined]
 
-    return [rule for rule in deep if any(map(passes, tree.walk(rule.pattern)))]
+    entries = ((home, entry) for home in library.sets for entry in home.entries if entry.kind is tree.Rule)
+    rules = (home.rules[entry.name] for home, entry in entries if not entry.text or operator[1] in entry.text)
+    return [rule for rule in rules if rule.kind == GRADIENT and rule.deep and any(map(passes, tree.walk(rule.pattern)))]
 
 
 def _has_float_path(signature: schemas.Signature) -> bool:
@@ -151,10 +174,12 @@ def _has_float_path(signature: schemas.Signature) -> bool:
 
 def emitted_operators() -> dict[OperatorId, list[str]]:
     """Each operator that the text of a bundled rule or definition emits, with the names of those that do."""
-    index, found = bundle.index(), collections.defaultdict(list)
-    for name, entry in (*index.rules.items(), *index.definitions.items()):
-        for operator in dict.fromkeys(_emits(entry.item)):
-            found[operator].append(name)
+    found = collections.defaultdict(list)
+    for item in (
+        item for home in bundle.sets().values() for item in (*home.items(tree.Rule), *home.items(tree.Definition))
+    ):
+        for operator in dict.fromkeys(_emits(item)):
+            found[operator].append(item.name)
     return dict(found)
 
 
@@ -180,7 +205,8 @@ def _names(operator: OperatorId) -> tuple[str, str]:
 
 
 def _label(rule: Rule) -> str:
-    return rule.name + "*" * bool(rule.syntax.inexact and rule.kind == GRADIENT) + " (yours)" * (not rule.bundled)
+    origin = "" if rule.trusted else " (yours)" if rule.rank >= USER else f" ({rule.home.name})"
+    return rule.name + "*" * bool(rule.syntax.inexact and rule.kind == GRADIENT) + origin
 
 
 def as_text(found: Sequence[Coverage]) -> str:

@@ -11,16 +11,14 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from rewriter import api
 from rewriter.base.diagnostics import OptionError, RewriterError, counted, listed, suggestion
 from rewriter.engine import selection
 from rewriter.engine.state import Firing
 from rewriter.io.loading import ModelLike
 from rewriter.lang.rules import Rule
-from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.job import Job
-from rewriter.pipeline.opening import attempt
 from rewriter.pipeline.options import Options
+from rewriter.pipeline.passes import APPLY, OPENING, attempt
 from rewriter.tools import catalog, flow, verdicts
 from rewriter.tools.diagram import Diagram, Node, Tensor, type_text
 from rewriter.tools.text import printable, table
@@ -55,13 +53,13 @@ def explain(model: ModelLike, options: Options, questions: Questions) -> Explana
     """A model that `apply` refuses is explained as far as the gradient came."""
     explained = []
 
-    def stages(job: Job) -> None:
-        explained.append(_explain(job, questions))
+    def work(job: Job) -> None:
+        explained.append(_explain(OPENING.run(job), questions))
         if explained[-1].problem:  # `apply` may have a second way
             raise OptionError(explained[-1].problem)
 
     try:
-        attempt(model, dataclasses.replace(options, state=None), stages)
+        attempt(model, dataclasses.replace(options, state=None), work)
     except RewriterError:
         if not explained:
             raise
@@ -81,28 +79,25 @@ def _explain(job: Job, questions: Questions) -> Explanation:
         fitting = [rule for kind in verdicts.KINDS for rule in selection.candidates(engine, kind, node)]
         if shown in asked:
             return list(dict.fromkeys([*fitting, *rules]))
-        return [rule for rule in fitting if questions.everywhere or not rule.bundled or rule in rules]
+        return [rule for rule in fitting if questions.everywhere or not rule.trusted or rule in rules]
 
-    trials, stages = verdicts.Trials(diagram, rules_for), []
+    trials, judged = verdicts.Trials(diagram, rules_for), []
 
-    def watch(stage: str, job: Job) -> None:
-        stages.append(stage)
-        if stage == "differentiated":
-            flow.mark_flow(diagram, job)
-            trials.judge()
-        else:
-            trials.run(before_prepare=stage == "opened")
+    def judge(job: Job) -> None:
+        judged.append(True)
+        flow.mark_flow(diagram, job)
+        trials.judge()
 
-    problem = ""
+    problem, watched = "", APPLY.following(prepare=lambda _: trials.run(before_prepare=False), differentiate=judge)
+    trials.run(before_prepare=True)
     try:
-        api.run_stages(job, watch)
-        finish(job)
+        watched.after("upgrade").run(job)
     except RewriterError as error:
         if not engine.sweeps:  # there is no flow to show
             raise
         problem = str(error)
-        if "differentiated" not in stages:
-            watch("differentiated", job)
+        if not judged:
+            judge(job)
     tensors = _select({t.name: t for t in diagram.tensors.values()}, questions.tensors, "--tensor")
     return Explanation(job, diagram, problem, nodes, rules, list(dict.fromkeys(tensors)))
 
@@ -166,7 +161,7 @@ def _overview(found: Explanation, everything: bool) -> list[list[str]]:
     missing = [t for t in diagram.tensors.values() if t.kind == "weight" and t.state not in ("start", "gradient")]
     if missing and engine.sweeps:
         parts.append(["weights without a gradient", *table([(t.name, t.why) for t in missing], most)])
-    idle = [rule for rule in engine.library.rules.values() if rule not in counts and rule.kind in verdicts.KINDS]
+    idle = [rule for rule in engine.library.given_rules if rule not in counts and rule.kind in verdicts.KINDS]
     parts += [_about_rule(found, rule, everything) for rule in idle]
     return [*parts, ["ask further with --node NAME, --rule NAME or --tensor NAME, or draw it all with --html FILE"]]
 
@@ -184,7 +179,7 @@ def _about_node(found: Explanation, node: Node) -> list[str]:
     for rule, verdict in node.verdicts.items():
         if rule in found.rules or not (found.rules or verdicts.has_fired(rule, node)):
             lines.append(f"  rule {rule.name} {verdict.text}")
-            if verdict.span and (rule in found.rules or not rule.bundled):
+            if verdict.span and (rule in found.rules or not rule.trusted):
                 lines += [f"    {verdict.span}", *(f"  {line}" for line in verdict.span.excerpt().splitlines())]
     return lines
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,9 +14,10 @@ import onnxscript
 from rewriter.base.diagnostics import OptionError, RewriterError, listed
 from rewriter.io import protos
 from rewriter.ir import schemas
-from rewriter.lang.files import read_sources
+from rewriter.lang.given import Given
 from rewriter.lang.library import Library
-from rewriter.lang.rules import ROLE, Rule
+from rewriter.lang.rules import Rule
+from rewriter.model.roles import ROLE
 from rewriter.pipeline.options import Options
 from rewriter.prove import meaning
 from rewriter.prove.cases import Setup
@@ -56,7 +56,7 @@ def _narrowed(result: Any, declared: onnx.ValueInfoProto) -> Any:
 def rule_function(
     name: str,
     *,
-    rules: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
+    rules: Given | Iterable[Given] | None = None,
     operator: str | None = None,
     input: int | None = None,
 ) -> RuleFunction:
@@ -64,7 +64,7 @@ def rule_function(
 
     Where the pattern leaves a choice, `operator` picks among its operators, and `input` the input to differentiate.
     """
-    library = Library(read_sources(Options.of(rules=rules).rules))
+    library = Library(Options.of(rules=rules).rules)
     rule = catalog.find_rule(library, name)
     if reason := why_no_function(rule):
         raise OptionError(f"rule {name} has no function: {reason}")

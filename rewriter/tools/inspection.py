@@ -12,16 +12,15 @@ from typing import Any
 import onnx_ir as ir
 
 from rewriter.base.diagnostics import counted, listed
-from rewriter.engine import selection
 from rewriter.io.loading import ModelLike
 from rewriter.ir import ordering, schemas
 from rewriter.ir.program import describe
-from rewriter.model import names, sharing
+from rewriter.model import names, roles, sharing
 from rewriter.model.provenance import scope_of
 from rewriter.pipeline import objective
 from rewriter.pipeline.job import Job
-from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
+from rewriter.pipeline.passes import opened
 from rewriter.tools import stops
 from rewriter.tools.diagram import type_text
 from rewriter.tools.text import printable, table
@@ -99,7 +98,7 @@ class Inspection:
 
 def inspect_model(model: ModelLike, options: Options) -> Inspection:
     """The data of big external weights is not read."""
-    job = open_job(model, options)
+    job = opened(model, options)
     program, former = job.program, collections.defaultdict(list)
     for name, value in names.former_names(program):
         former[value].append(name)
@@ -136,7 +135,7 @@ def _use(node: ir.Node, role: str) -> Use:
 
 def _readers(job: Job, value: ir.Value) -> list[tuple[ir.Node, str | None]]:
     """Without the nodes that read only the tensor's shape."""
-    found = selection.roles(job.engine, value)
+    found = roles.of(job.engine, value)
     return [(node, role) for node, role in found if any(job.program.fact(v).is_float for v in node.outputs)]
 
 
@@ -154,7 +153,7 @@ def _losses(job: Job) -> dict[ir.Value, str]:
         varied.update(value for value in node.outputs if program.fact(value).is_float)
         value = node.outputs[0]
         if value in varied and value not in found and objective.has_one_element(job, value):
-            role = selection.role(job.engine, node, 0) or ""
+            role = roles.at(job.engine, node, 0) or ""
             if "total" in role.split():
                 inner[value] = f"an inner tensor, from {node.op_type} {describe(node)}"
     return found | dict(reversed(inner.items()))

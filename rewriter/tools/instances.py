@@ -88,12 +88,12 @@ def site_on(
     rule: Rule, library: Library, operator: str, arguments: Sequence[Any], named: Mapping[str, Any], edge: int | None
 ) -> tuple[Site, dict[ir.Value, np.ndarray]]:
     """The pattern's nodes on these arguments, and the arrays to feed."""
-    wanted = [*required(rule.pattern.inputs), *(gradient.name for gradient in rule.gradients)]
+    wanted = [*required(rule.pattern.inputs), *(gradient.name for gradient in rule.carried)]
     if len(arguments) < len(wanted):
         raise OptionError(f"rule {rule.name} takes ({', '.join(wanted)}), but is given {len(arguments)} of them")
-    split = len(arguments) - len(rule.gradients)
+    split = len(arguments) - len(rule.carried)
     given = list(arguments[split:])
-    if rule.gradients and rule.gradients[-1].rest and isinstance(given[-1], list | tuple):
+    if rule.carried and rule.carried[-1].rest and isinstance(given[-1], list | tuple):
         given[-1:] = given[-1]
     if not all(gradient is None or isinstance(gradient, np.ndarray | np.generic) for gradient in given):
         raise OptionError(f"a gradient is a numpy array or None; rule {rule.name} takes ({', '.join(wanted)})")

@@ -23,7 +23,10 @@ from rewriter.ir.facts import Fact
 from rewriter.ir.program import all_nodes, describe
 from rewriter.ir.schemas import OperatorId, Signature
 from rewriter.lang import builtins
+from rewriter.lang.checks import Checker
+from rewriter.lang.given import OWN_FILES, Packs
 from rewriter.lang.library import Library
+from rewriter.lang.rulesets import USER, RuleSet
 from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.options import Options
 from rewriter.prove import cases, generation
@@ -85,8 +88,12 @@ def starting_file(name: str, library: Library, model: loading.ModelLike | None =
 
 
 def _library(text: str, base: Library) -> Library:
-    declared = dict.fromkeys(syntax.span.source for syntax in base.declarations.own.values())
-    return Library([Source("new.rules", text), *declared])
+    """The new file as the first given set. The others are there for the operators that they declare."""
+    own = Library([RuleSet(OWN_FILES, [Source("new.rules", text)], USER, Packs()), *base.given])
+    checker = Checker(own.given[0], own.declarations)
+    for item in own.given[0].items():
+        checker.item(item)
+    return own.only(lambda rule: rule.home not in base.given)
 
 
 def _from_schema(name: str, library: Library) -> Outline:
@@ -254,7 +261,7 @@ def _rules(outline: Outline, library: Library) -> Iterator[str]:
             else:
                 parts.append(f"*{name}" if part.variadic else name + "?" * part.optional)
         stem = f"my_{snake_case(outline.operator[1])}" + f"_{inputs[focus].rstrip('_')}" * (len(wanted) > 1)
-        (name,) = _variables([stem], {*library.rules})
+        (name,) = _variables([stem], {rule.name for rule in library.given_rules})
         node = f"{schemas.operator_text(*outline.operator)}({', '.join([*parts, *settings])})"
         head, body = (
             f"rule {name}: Grad({output}: {node}, {gradients})",
@@ -269,7 +276,7 @@ def _example(outline: Outline, text: str, own: Library, library: Library) -> str
     for candidate in _candidates(outline, own):
         with contextlib.suppress(RewriterError):
             tried = _library(f"{text}\n{candidate}", library)
-            cases.build(cases.Case(tried.examples[0], tried.resolve), cases.Setup(tried))
+            cases.build(cases.examples(tried.given)[0], cases.Setup(tried))
             return candidate
     call = f"{schemas.operator_text(*outline.operator)}(normal([2, 3]), ...)"
     return f"# Give the checker inputs that suit the operator:\n# example {call};"
@@ -280,7 +287,7 @@ def _candidates(outline: Outline, own: Library) -> Iterator[str]:
     bundled = [case.syntax for case in bundled_examples() if case.operators == {outline.operator}]
     yield from sorted((catalog.text_of(syntax, comments=False) for syntax in bundled if not syntax.settings), key=len)
     if outline.is_declared and outline.operator in schemas.versions():
-        trials = generation.search(next(iter(own.rules.values())), cases.Setup(own), thorough=False).trials
+        trials = generation.search(own.given_rules[0], cases.Setup(own), thorough=False).trials
         for case, _ in trials[len(trials) * 2 // 3 :]:
             text = re.sub(r'(?: with|,) refused=""', "", case.syntax.span.source.text)
             for name, value in re.findall(r"let (\w+) = (.*?);", text):

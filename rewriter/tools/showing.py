@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rewriter.base.diagnostics import OptionError, suggestion
 from rewriter.ir import schemas
-from rewriter.lang import bundle, tree
-from rewriter.lang.library import Library, bundled_definition
+from rewriter.lang import tree
+from rewriter.lang.library import Library
 from rewriter.lang.rules import Rule
 from rewriter.tools import catalog, functions
 
@@ -18,15 +18,14 @@ _WITHOUT_RULES = {
 
 def show(name: str, library: Library) -> str:
     """`name` is a rule's, else an operator's, else a definition's."""
-    rules = [*library.rules, *bundle.index().rules]
+    rules = library.rule_names()
     if name in rules:
         return _rule(catalog.find_rule(library, name), library, None)
     operators = catalog.operators(library)
     exact = [key for key in operators if key == schemas.operator_id(name)]
     if found := exact or [key for key in operators if key[1].lower() == name.lower()]:
         return "\n\n\n".join(_operator(key, library) for key in found)
-    if definition := library.definitions.get(name) or bundled_definition(name):
-        syntax = definition.syntax
+    for syntax in (home.definitions[name].syntax for home in library.sets if name in home.definitions):
         return f"# {syntax.span.source.path}:{syntax.span.line}\n{catalog.text_of(syntax)}"
     hint = suggestion(name, [*rules, *(schemas.operator_text(*key) for key in operators)], 3)
     raise OptionError(f"{name!r} is no rule and no operator; {hint or '`rewriter rules` lists them'}")

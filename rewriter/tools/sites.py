@@ -10,18 +10,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from rewriter import api
 from rewriter.base.diagnostics import RewriterError
 from rewriter.ir import inference, schemas
 from rewriter.lang.context import Bindings, Code, Context
 from rewriter.lang.library import Library
 from rewriter.lang.matching import Mismatch
 from rewriter.lang.rules import Rule
-from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.job import new_engine
-from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
-from rewriter.prove import cases, generation, meaning
+from rewriter.pipeline.passes import APPLY, opened
+from rewriter.prove import cases, generation
 from rewriter.prove.cases import Case, Setup
 from rewriter.prove.proof import bundled_examples
 from rewriter.tools import instances, tracing
@@ -43,12 +41,12 @@ def sample_sites(rule: Rule, library: Library, operator: str | None = None) -> I
 def _candidates(rule: Rule, library: Library, operator: str) -> Iterator[Site]:
     """The examples that follow the rule come first, and what takes longest to find comes last."""
     setup, span = Setup(library), rule.syntax.span
-    examples = [*(Case(example, library.resolve) for example in library.examples), *bundled_examples()]
+    examples = [*cases.examples(library.given), *bundled_examples()]
     own = [case for case in examples if case.syntax.span.source is span.source]
     own.sort(key=lambda case: (case.syntax.span.start < span.start, case.syntax.span.start))
     for case in (case for case in own if case.operators & rule.operators):
         yield from _as_written(case, setup)
-    arrays = [np.ones((2, 3), np.float32)] * (len(instances.required(rule.pattern.inputs)) + len(rule.gradients))
+    arrays = [np.ones((2, 3), np.float32)] * (len(instances.required(rule.pattern.inputs)) + len(rule.carried))
     with contextlib.suppress(RewriterError):
         yield instances.site_on(rule, library, operator, arrays, {}, None)[0]
     for case in (case for case in examples if case not in own and case.operators & rule.operators):
@@ -92,15 +90,12 @@ def _when_fired(rule: Rule, case: Case, setup: Setup) -> list[Site]:
     try:
         forward = cases.build(case, setup).forward
         wrt = None if "lora" in forward.options or "no_grad" in forward.options else forward.variables
-        job = open_job(forward.model(), Options.of(**forward.options, wrt=wrt), library)
+        job = opened(forward.model(), Options.of(**forward.options, wrt=wrt), library)
     except RewriterError:
         return []
-    job.engine.library = meaning.view(
-        library, lambda kind, key: [probe if other is rule else other for other in library.candidates(kind, key)]
-    )
+    job.engine.library = library.changed(lambda other: probe if other is rule else other)
     try:
-        api.run_stages(job)
-        finish(job)
+        APPLY.after("upgrade").run(job)
     except _Fired as fired:
         job.engine.library = library
         return [Site(job.engine, fired.node)] * (fired.node.graph is job.program.graph)

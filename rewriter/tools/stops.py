@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from rewriter.engine import selection
 from rewriter.engine.state import Engine
 from rewriter.ir import ordering
+from rewriter.model import roles
 from rewriter.transforms import activity
 
 # How far, in nodes, the parts of one formula lie from each other.
@@ -95,7 +95,7 @@ def find_candidates(engine: Engine, weights: Sequence[ir.Value], starts: Sequenc
         node: [value for value in (*(node.inputs[i] for i in live), *ordering.captured(node)) if value is not None]
         for node, live in activity.analyse(engine, nodes, weights).edges.items()
     }
-    layers = [node for value in weights if value.is_initializer() for node, _ in selection.roles(engine, value)]
+    layers = [node for value in weights if value.is_initializer() for node, _ in roles.of(engine, value)]
     network = set(ordering.ancestors(engine.program.graph, [v for node in layers for v in node.outputs]))
     found: dict[ir.Value, Candidate] = {}
     stopped: set[ir.Value] = set()
@@ -127,7 +127,7 @@ def find_candidates(engine: Engine, weights: Sequence[ir.Value], starts: Sequenc
 
 def _roles(engine: Engine, node: ir.Node | None) -> set[str]:
     edges = () if node is None else range(len(node.inputs))
-    return {word for edge in edges if node for word in (selection.role(engine, node, edge) or "").split()}
+    return {word for edge in edges if node for word in (roles.at(engine, node, edge) or "").split()}
 
 
 def _suspects(
@@ -136,11 +136,11 @@ def _suspects(
     if len(flow.operands[node]) != 2 or list(node.inputs) != flow.operands[node]:
         return
     a, b = flow.operands[node]
-    role = selection.role(engine, node, 1)
+    role = roles.at(engine, node, 1)
     if role == "addend":
         for x, step in ((a, b), (b, a)):
             maker = step.producer()
-            if maker and maker.inputs[1:] == (x,) and selection.role(engine, maker, 1) == "subtrahend":
+            if maker and maker.inputs[1:] == (x,) and roles.at(engine, maker, 1) == "subtrahend":
                 yield _Suspect(step, x, node, "the step of a straight-through estimator")
     if not in_loss:
         return

@@ -18,15 +18,14 @@ from rewriter.ir import ordering, schemas
 from rewriter.ir.inference import stored_tensor
 from rewriter.ir.program import all_nodes, all_values
 from rewriter.lang.matching import Found, Mismatch
-from rewriter.lang.rules import GRADIENT, Rule
+from rewriter.lang.rules import Rule
 from rewriter.pipeline import interface
-from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.job import Job
 from rewriter.pipeline.options import Options
-from rewriter.prove import meaning
+from rewriter.pipeline.passes import CLOSING
 from rewriter.transforms import tangents
-from rewriter.transforms.activity import focus
 from rewriter.transforms.blockers import snake_case
+from rewriter.transforms.phases import DECOMPOSE, GRADIENT
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def trace(rule: Rule, site: Site) -> Trace:
     edge, found = first
     gradients = site.gradients
     if rule.kind == GRADIENT and gradients is None:
-        gradients = _gradients_for(rule, site, focus(selection.Match(rule, node, found)))
+        gradients = _gradients_for(rule, site, selection.Match(rule, node, found).focus)
         if isinstance(again := selection.attempt(engine, rule, node, edge, gradients), Mismatch):
             raise OptionError(f"rule {rule.name} does not fit: {again.reason}")
         found = again
@@ -76,7 +75,7 @@ def trace(rule: Rule, site: Site) -> Trace:
             found.bind_outputs(op)
             result: Any = 0 if rule.cut else selection.evaluate(engine, rule, node, rule.replacement, found.bindings)
             if rule.kind == GRADIENT:
-                x = focus(selection.Match(rule, node, found))
+                x = selection.Match(rule, node, found).focus
                 result = tangents.conform(op, result, x, trusted=True) or tangents.zeros_like(op, x)
             several = isinstance(result, list) and any(isinstance(item, ir.Value) for item in result)
             results = [op.tensor(item) for item in (result if several else [result]) if item is not None]
@@ -96,7 +95,7 @@ def _is_plain(attribute: ir.Attr) -> bool:
 
 
 def _gradients_for(rule: Rule, site: Site, x: ir.Value) -> list[ir.Value | None]:
-    program, count = site.engine.program, len(site.node.outputs) if rule.gradients[-1].rest else len(rule.gradients)
+    program, count = site.engine.program, len(site.node.outputs) if rule.carried[-1].rest else len(rule.carried)
     kinds = [program.fact(y) for y in site.node.outputs[:count]]
     kinds = [kind._replace(shape=program.fact(x).shape) if kind.shape is None else kind for kind in kinds]
     return [site.engine.op.add_input("gradient", kind) if kind.is_float else None for kind in kinds]
@@ -141,6 +140,7 @@ def _cut_out(engine: Engine, names: dict[ir.Value, str], results: list[ir.Value]
     graph.inputs.clear()
     program.pinned.clear()
     program.updates.clear()
+    program.exposed.clear()
     for value in names:
         parameter = op.add_input("parameter", program.fact(value))
         program.move(value, parameter, take_over=False)
@@ -149,13 +149,10 @@ def _cut_out(engine: Engine, names: dict[ir.Value, str], results: list[ir.Value]
     for value in results:
         interface.declare(program, value)
     graph.outputs.extend(results)
-    library = engine.library
-    engine.library = meaning.view(
-        library, lambda kind, key: library.candidates(kind, key) if key[0] == schemas.MARKER_DOMAIN else []
-    )
+    engine.library = engine.library.only(lambda other: all(key[0] == schemas.MARKER_DOMAIN for key in other.operators))
     ordering.settle(program, graph)
-    worklist.run(engine, "gradient", worklist.inner_first(graph))
-    model = finish(Job(engine, Options(no_grad=True), list(graph.inputs), list(graph.outputs)))
+    worklist.run(engine, engine.under(DECOMPOSE))
+    CLOSING.run(Job(engine, Options(no_grad=True), list(graph.inputs), list(graph.outputs)))
     taken = dict(zip(graph.inputs, names.values()))
     for value in graph.outputs:
         taken[value] = _identifier("gradient" if rule.kind == GRADIENT else "result", taken)
@@ -165,4 +162,4 @@ def _cut_out(engine: Engine, names: dict[ir.Value, str], results: list[ir.Value]
         member.name = None
     for value, name in taken.items():
         value.name = name
-    return saving.to_proto(model)
+    return saving.to_proto(program.model)

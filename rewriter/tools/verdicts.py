@@ -10,11 +10,12 @@ from rewriter.base.diagnostics import RuleError, listed
 from rewriter.engine import selection
 from rewriter.engine.state import Engine
 from rewriter.lang.matching import Mismatch
-from rewriter.lang.rules import GRADIENT, Rule
+from rewriter.lang.rules import Rule
+from rewriter.lang.rulesets import USER
 from rewriter.tools.diagram import Diagram, Node, Tensor, Verdict
-from rewriter.transforms.activity import focus
+from rewriter.transforms.phases import DECOMPOSE, GRADIENT, PREPARE
 
-KINDS = ("prepare", GRADIENT, "gradient")
+KINDS = (PREPARE.phase, GRADIENT, DECOMPOSE.phase)
 """The kinds of rule that are tried on the model's own nodes."""
 
 
@@ -48,13 +49,13 @@ class Trials:
         if rule.kind not in KINDS:
             return Verdict(f"matches, but a rule of the kind {rule.kind} is not applied at this stage")
         own = [firing for firing in shown.firings if firing.node is node]
-        rewritten = next((f for f in own if f.tensor is None and f.rule and f.rule.kind == "prepare"), None)
+        rewritten = next((f for f in own if f.tensor is None and f.rule and f.rule.kind == PREPARE.phase), None)
         if rewritten and rewritten.rule:
-            priority = _priority(self.engine, rewritten.rule, rule) if rule.kind == "prepare" else ""
+            priority = _priority(rewritten.rule, rule) if rule.kind == PREPARE.phase else ""
             return Verdict(f"matches, but rule {rewritten.name} rewrote the node first{priority}")
-        if rule.kind == "prepare":
+        if rule.kind == PREPARE.phase:
             return Verdict("matches the model as written, but other rules changed its inputs or readers first")
-        if rule.kind == "gradient":
+        if rule.kind == DECOMPOSE.phase:
             return Verdict("matches, but a decomposition is used only where a gradient is needed and no Grad rule fits")
         reasons = [
             self._unfired(rule, node, shown, self.diagram.tensors.get(value), edge) for edge, value in result.items()
@@ -65,8 +66,8 @@ class Trials:
         rivals = [f.rule for f in shown.firings if f.node is node and f.tensor and f.rule]
         giving = [f.rule for f in shown.firings if f.tensor and self.diagram.tensors.get(f.tensor) is tensor]
         if winner := next((r for r in rivals if r in giving), None) or (tensor and shown.cuts.get(tensor)):
-            return f"rule {winner.name} was taken{_priority(self.engine, winner, rule)}"
-        if failures := [text for text in shown.blockers if f"rule {rule.name}:" in text]:
+            return f"rule {winner.name} was taken{_priority(winner, rule)}"
+        if failures := [b.reason for b in self.engine.blockers if b.node is node and rule.name in b.reason.rules]:
             return f"it could not be applied: {failures[0]}"
         if tensor is not None and tensor.state not in ("gradient", "blocked"):
             return f"{tensor.name} gets no gradient: {tensor.why}"
@@ -80,11 +81,12 @@ def has_fired(rule: Rule, node: Node) -> bool:
     return any(firing.rule is rule for firing in node.firings) or rule in node.cuts.values()
 
 
-def _priority(engine: Engine, winner: Rule, loser: Rule) -> str:
-    if engine.library.outranks(winner, loser):
+def _priority(winner: Rule, loser: Rule) -> str:
+    if winner.outranks(loser):
         return f" (it is declared over {loser.name})"
-    if loser.bundled and not winner.bundled:
-        return " (your rules win over bundled ones)"
+    if winner.rank > loser.rank:
+        higher = "your rules" if winner.rank >= USER else "a pack's rules"
+        return f" ({higher} win over {'bundled ones' if loser.trusted else 'those of a pack'})"
     return " (a stop wins)" if winner.cut == "stop" else ""
 
 
@@ -98,4 +100,4 @@ def _attempt(
         return Mismatch(error.span, error.message)
     if isinstance(fits, Mismatch):
         return fits
-    return {edge: focus(selection.Match(rule, node, found)) for edge, found in fits.items() if edge is not None}
+    return {edge: selection.Match(rule, node, found).focus for edge, found in fits.items() if edge is not None}

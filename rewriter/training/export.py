@@ -10,20 +10,22 @@ import numpy as np
 import onnx_ir as ir
 
 from rewriter.base import files
-from rewriter.base.diagnostics import Source, StateError, listed
-from rewriter.engine import functions, worklist
-from rewriter.engine.foreign import foreign_inference
+from rewriter.base.diagnostics import StateError, listed
 from rewriter.engine.state import Engine
 from rewriter.io import loading, saving, tensor_files, tensors
 from rewriter.ir import facts, inference, ordering, schemas
 from rewriter.ir.inference import stored_tensor
 from rewriter.ir.program import Program, subgraphs
-from rewriter.lang.context import Context
+from rewriter.lang.given import restored
 from rewriter.lang.library import Library
-from rewriter.model import statistics, weights
+from rewriter.lang.rulesets import RuleSet
+from rewriter.model import weights
 from rewriter.pipeline import adapters
+from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.options import Options
+from rewriter.pipeline.passes import APPLY
 from rewriter.training import checkpoints
+from rewriter.transforms.phases import ADAPT
 
 _SCALARS = ("learning_rate", "step")
 
@@ -44,11 +46,11 @@ def export_file(model: loading.ModelLike, state: files.PathLike, path: files.Pat
     loaded = loading.load(model)
     files.check_writable(path, [state, *saving.sources(loaded)])
     named, metadata = tensor_files.open_tensors(state)
-    rules: list[Source] = []
+    rules: list[RuleSet] = []
     if whole := checkpoints.is_checkpoint(named, metadata):
         checkpoint = checkpoints.Reader(state).checkpoint
         checkpoints.check_model(checkpoint, loaded, state)
-        named, rules = checkpoint.state, [Source(*pair) for pair in checkpoint.settings["options"].get("rules", ())]
+        named, rules = checkpoint.state, restored(checkpoint.settings["options"])
     else:
         named = {name: tensor for name, tensor in named.items() if name not in _SCALARS or len(tensor.shape)}
     return export(loaded, named, path, rules, str(state), whole)
@@ -58,7 +60,7 @@ def export(
     model: loading.ModelLike,
     state: Mapping[str, Any],
     path: files.PathLike,
-    rules: Iterable[Source] = (),
+    rules: Iterable[RuleSet] = (),
     origin: str = "the state",
     whole: bool = True,
 ) -> Exported:
@@ -70,7 +72,8 @@ def export(
     given = {name: tensors.wrapped(tensor) for name, tensor in state.items()}
     left, right = adapters.FACTORS
     ranks: list[Any] = [tensor.shape[-1] for name, tensor in given.items() if name.endswith(left) and len(tensor.shape)]
-    engine = _open(model, Library(rules), given, ranks[0] if ranks else None)
+    adapters_of: dict[str, Any] = {"lora": ("*",), "rank": ranks[0]} if ranks else {}
+    engine = _open(model, Options(rules=tuple(rules), **adapters_of), given).engine
     program = engine.program
     places = {name: place for name in given if (place := _place(program, name)) is not None}
     stems = [name.removesuffix(left) for name in given if name.endswith(left) and name not in places]
@@ -107,19 +110,14 @@ def export(
     return done
 
 
-def _open(model: loading.ModelLike, library: Library, given: Mapping[str, Any], rank: int | None) -> Engine:
-    """An engine at the model's own opset, with the statistics split as they were for training."""
-    program = Program(loading.load(model), library.declarations)
-    engine = Engine(Context(program, dataclasses.asdict(Options()) | {"rank": rank}), library)
-    engine.most_firings = 50 * program.model.meta[loading.NODES] + 1000
-    program.foreign = foreign_inference(engine)
-    statistics.separate(engine)
+def _open(model: loading.ModelLike, options: Options, given: Mapping[str, Any]) -> Job:
+    """A job at the model's own opset, with the statistics split as they were for training."""
+    engine = new_engine(loading.load(model), Library(options.rules), options, least=0)
+    job = APPLY.only("statistics").run(Job(engine, options, [], []))
     # Only inside its function does a layer show which tensors are its statistics, or what it multiplies by.
-    if program.model.functions and _needs_bodies(program, given):
-        functions.inline(engine, worklist.inner_first(program.graph), everything=False)
-        ordering.sort(program.graph)
-        statistics.separate(engine)
-    return engine
+    if job.program.model.functions and _needs_bodies(job.program, given):
+        APPLY.only("inline", "statistics").run(job)
+    return job
 
 
 def _needs_bodies(program: Program, given: Iterable[str]) -> bool:
@@ -187,7 +185,7 @@ def _add_beside(engine: Engine, factors: Mapping[ir.Value, Sequence[Any]], origi
     program, graph = engine.program, engine.program.graph
     _sweep(program, graph)
     inference.infer_graph(program, graph)
-    adapted = adapters.adapt(engine, list(factors))
+    adapted = adapters.adapt(engine, engine.under(ADAPT), list(factors))
     for value, trained in factors.items():
         if value not in adapted:
             raise StateError(f"{origin} is of another model: no rule adds an adapter to {value.name!r} here")

@@ -12,22 +12,19 @@ from typing import Any
 
 import onnx_ir as ir
 
-from rewriter.api import forward_stages
 from rewriter.base.diagnostics import ModelError, listed
 from rewriter.data.batches import Input
 from rewriter.ir import facts, inference, schemas
 from rewriter.ir.facts import Fact
+from rewriter.lang import bundle
 from rewriter.lang.library import Library
 from rewriter.model import weights
-from rewriter.pipeline import interface, objective, opsets, optimization
-from rewriter.pipeline.differentiation import differentiate
-from rewriter.pipeline.finishing import finish
+from rewriter.pipeline import interface, objective, optimization
 from rewriter.pipeline.job import Job, new_engine
-from rewriter.pipeline.opening import attempt
 from rewriter.pipeline.options import Options
+from rewriter.pipeline.passes import APPLY, CLOSING, attempt
 from rewriter.pipeline.report import Report
 from rewriter.training.inputs import describe, find_bounds
-from rewriter.transforms import tangents
 
 _IR_VERSION = 8
 
@@ -47,24 +44,27 @@ class Graph:
 
 
 def gradient_graph(model: ir.Model, options: Options) -> Graph:
-    def stages(job: Job) -> Graph:
-        forward_stages(job)
-        if not (job.stored.weights or job.named or job.program.added_weights):
-            raise ModelError(
-                "the model stores no weights to train; export it with its weights, or name tensors with --wrt. "
-                "Operators that hold theirs in attributes, as scikit-learn's linear models and trees do, cannot learn"
-            )
-        differentiate(job)
-        _check_trainable(job)
+    def work(job: Job) -> Graph:
+        APPLY.until("differentiate").following(prepare=_check_weights, differentiate=_check_trainable).run(job)
         op, program = job.engine.op, job.program
         results = [program.current(value) for value in (*job.gradients.values(), *program.updates.values())]
         with op.inside(label="witness"):
-            witness = tangents.prelude(op, "finite_witness", [v for v in results if program.fact(v).is_float])
+            floats = [value for value in results if program.fact(value).is_float]
+            witness = bundle.call(op, optimization.OPTIMIZERS, "finite_witness", floats)
         graph = _finished(job, [*job.gradients, *program.updates], witness)
+        APPLY.only("slips").run(job)
         graph.report.added_inputs = [spec.name for spec in graph.inputs if spec.is_label]
         return graph
 
-    return attempt(model, options, stages)
+    return attempt(model, options, work)
+
+
+def _check_weights(job: Job) -> None:
+    if not (job.stored.weights or job.named or job.program.added_weights):
+        raise ModelError(
+            "the model stores no weights to train; export it with its weights, or name tensors with --wrt. "
+            "Operators that hold theirs in attributes, as scikit-learn's linear models and trees do, cannot learn"
+        )
 
 
 def _check_trainable(job: Job) -> None:
@@ -81,9 +81,8 @@ def _check_trainable(job: Job) -> None:
 def evaluation_graph(model: ir.Model, options: Options, state: list[str], with_loss: bool) -> Graph:
     """The forward pass in eval mode, which reads the tensors in `state` from its inputs."""
 
-    def stages(job: Job) -> Graph:
-        program = job.program
-        forward_stages(job)
+    def work(job: Job) -> Graph:
+        program = APPLY.until("prepare").run(job).program
         if with_loss and (loss := objective.find_loss(job)) is not None:
             job.report.loss = (loss := program.current(loss)).name
             if not loss.is_graph_output():
@@ -94,7 +93,7 @@ def evaluation_graph(model: ir.Model, options: Options, state: list[str], with_l
             interface.make_feedable(job, value)
         return _finished(job, stored)
 
-    return attempt(model, dataclasses.replace(options, mode="eval"), stages)
+    return attempt(model, dataclasses.replace(options, mode="eval"), work)
 
 
 def _finished(job: Job, state: list[ir.Value], witness: ir.Value | None = None) -> Graph:
@@ -102,9 +101,7 @@ def _finished(job: Job, state: list[ir.Value], witness: ir.Value | None = None) 
     name = "" if witness is None else interface.add_output(job, witness, "finite_witness")
     for value in state:
         job.halves.pop(value, None)  # the master weights stay float32
-    model = finish(job)
-    unwanted = opsets.web_warnings(model)  # this graph runs only here
-    job.report.warnings = [message for message in job.report.warnings if message not in unwanted]
+    model = CLOSING.run(job).program.model
     start = optimization.take_stored(model, [value.name for value in state])
     data = [value for value in model.graph.inputs if value.name not in start]
     for value in [value for value in data if value.is_initializer() and value in job.stored.weights]:
@@ -113,7 +110,7 @@ def _finished(job: Job, state: list[ir.Value], witness: ir.Value | None = None) 
     inputs = [describe(job, value, bounds.get(value, ())) for value in data]
     optimization.take_stored(model, [spec.name for spec in inputs])
     tensors = [value.name or "" for value in model.graph.outputs[:outputs] if not facts.declared(value).containers]
-    return Graph(model, job.report, start, inputs, list(dict.fromkeys(tensors)), name)
+    return Graph(model, job.report, start, inputs, list(dict.fromkeys([*tensors, *job.exposed])), name)
 
 
 def _empty_job(options: Options) -> Job:
@@ -132,8 +129,7 @@ def update_graph(kinds: Mapping[str, Fact], options: Options) -> Graph:
     job = _empty_job(options)
     trained, gradients = _add_inputs(job, kinds), _add_inputs(job, kinds, "_grad")
     job.named, job.gradients = list(trained.values()), dict(zip(trained.values(), gradients.values()))
-    optimization.optimize(job)
-    model = finish(job)
+    model = APPLY.since("optimize").until("tidy").run(job).program.model
     job.report.gradients = {name: value.name or "" for name, value in gradients.items()}
     return Graph(model, job.report, optimization.take_stored(model, list(model.graph.initializers)))
 
@@ -148,4 +144,4 @@ def sum_graph(kinds: Mapping[str, Fact], scaled: bool) -> ir.Model:
         b = op("Cast", factor, to=kind.dtype) if scaled else op.add_input(f"b{index}", kind)
         job.program.claim(result := op("Mul" if scaled else "Add", a, b), f"result{index}")
         interface.add_output(job, result)
-    return finish(job)
+    return CLOSING.run(job).program.model

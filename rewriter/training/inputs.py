@@ -8,20 +8,22 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import ModelError
 from rewriter.data.batches import Bounds, Input
-from rewriter.engine import selection
 from rewriter.ir import facts
+from rewriter.lang import bundle
+from rewriter.model import roles
 from rewriter.pipeline.job import Job
-from rewriter.transforms import tangents
+
+_BOUNDS = "training/bounds"
 
 
 def find_bounds(job: Job) -> dict[ir.Value, tuple[Bounds, ...]]:
-    """Call this before `finish`, which may fuse the nodes that it reads."""
+    """Call this before the closing passes, which may fuse the nodes that it reads."""
     found = {}
     for value in job.program.graph.inputs:
         if not job.program.fact(value).is_float:
             found[value] = tuple(dict.fromkeys(_index_bounds(job, value)))
         elif value not in job.inputs and not value.is_initializer():
-            known = tangents.prelude(job.engine.op, "label_bounds", job.options.loss_fn)
+            known = bundle.call(job.engine.op, _BOUNDS, "label_bounds", job.options.loss_fn)
             found[value] = (Bounds(*known),) if known else ()
     return found
 
@@ -31,9 +33,9 @@ def _index_bounds(job: Job, value: ir.Value) -> Iterator[Bounds]:
         origin = job.engine.origins.get(node)
         if node.graph is not job.program.graph or (origin is not None and origin.tensor is not None):
             continue  # it may never run, or it belongs to the gradient
-        if known := tangents.prelude(job.engine.op, "index_bounds", node.outputs[0], edge):
+        if known := bundle.call(job.engine.op, _BOUNDS, "index_bounds", node.outputs[0], edge):
             yield Bounds(*known)
-        elif selection.role(job.engine, node, edge) == "view":
+        elif roles.at(job.engine, node, edge) == "view":
             yield from _index_bounds(job, node.outputs[0])
 
 

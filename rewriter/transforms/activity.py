@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from rewriter.base.diagnostics import Message
 from rewriter.engine import selection
 from rewriter.engine.state import CAPTURED, Cut, Engine
 from rewriter.ir import ordering
-from rewriter.lang.rules import GRADIENT, Rule
+from rewriter.lang.rules import Rule
+from rewriter.transforms import quantised
+from rewriter.transforms.phases import GRADIENT
 
 
 @dataclass
@@ -21,18 +24,26 @@ class Activity:
     edges: dict[ir.Node, list[int]] = field(default_factory=dict)
     """The inputs of each node that need a gradient. A node whose bodies read a varied tensor may have none."""
     cut: dict[ir.Node, list[int]] = field(default_factory=dict)
-    codes: set[ir.Value] = field(default_factory=set)
-    """The integer tensors that hold varied ones in quantised form."""
     lost: dict[ir.Node, int] = field(default_factory=dict)
-    """Where such a tensor turns into floats again, and no rule carries the gradient back."""
+    """Where a quantised varied tensor turns into floats again, and no rule carries the gradient back."""
+
+    def captured_by(self, node: ir.Node) -> dict[int, Message]:
+        """No rule can serve the tensors that a body reads."""
+        if self.varied.isdisjoint(ordering.captured(node)):
+            return {}
+        return {CAPTURED: Message("its body reads a tensor that needs a gradient", "no-rule")}
 
 
 def analyse(engine: Engine, nodes: Sequence[ir.Node], wrt: Iterable[ir.Value]) -> Activity:
     sources = frozenset(wrt)
     program, activity = engine.program, Activity(set(sources), sources)
-    varied = activity.varied
+    varied, codes = activity.varied, quantised.Codes(engine)
+
+    def is_cut(node: ir.Node, edge: int) -> bool:
+        return _cutting_rule(engine, selection.candidates(engine, GRADIENT, node), node, edge) is not None
+
     for node in nodes:
-        _follow_codes(engine, node, activity)
+        codes.follow(node, varied, is_cut)
         if not any(program.fact(value).is_float for value in node.outputs):
             continue
         rules, edges = selection.candidates(engine, GRADIENT, node), []
@@ -44,57 +55,32 @@ def analyse(engine: Engine, nodes: Sequence[ir.Node], wrt: Iterable[ir.Value]) -
                 edges.append(edge)
             else:
                 activity.cut.setdefault(node, []).append(edge)
-                engine.cuts.append(Cut(rule, node, value))
-        if activity.codes:
-            handled = {*edges, *activity.cut.get(node, ())}
-            read = [*enumerate(node.inputs), *((CAPTURED, value) for value in ordering.captured(node))]
-            for edge, value in read:
-                if value in activity.codes and edge not in handled and value not in program.stopped:
-                    activity.lost[node] = edge
+                engine.cuts.append(Cut(rule or _detaching_rule(engine, value), node, value))
+        if (lost := codes.lost_at(node, {*edges, *activity.cut.get(node, ())})) is not None:
+            activity.lost[node] = lost
         if edges or node in activity.lost or not varied.isdisjoint(ordering.captured(node)):
             activity.edges[node] = edges
             varied.update(value for value in node.outputs if program.fact(value).is_float)
     return activity
 
 
-def _follow_codes(engine: Engine, node: ir.Node, activity: Activity) -> None:
-    """Sizes, indices and flags that are computed from codes are not codes."""
-    program = engine.program
-    if not node.outputs or (fact := program.fact(node.outputs[0])).is_float:
-        return
-    if fact.dtype in (ir.DataType.INT64, ir.DataType.BOOL):
-        return
-    for edge, value in enumerate(node.inputs):
-        if value in program.stopped or not (value in activity.codes or value in activity.varied):
-            continue
-        if _cutting_rule(engine, selection.candidates(engine, GRADIENT, node), node, edge):
-            continue
-        if value in activity.codes:
-            activity.codes.update(node.outputs)
-        elif selection.role(engine, node, edge) == "quantised":
-            activity.codes.add(node.outputs[0])
+def _detaching_rule(engine: Engine, value: ir.Value) -> Rule | None:
+    origin = engine.origins.get(value.producer()) if value in engine.program.detached else None  # type: ignore[arg-type]
+    return origin.rule if origin else None
 
 
 def _cutting_rule(engine: Engine, rules: list[Rule], node: ir.Node, edge: int) -> Rule | None:
     cuts = [rule for rule in rules if rule.cut]
     if not cuts or next(selection.matches(engine, cuts, node, edge), None) is None:
         return None
-    match = selection.choose(engine, [rule for rule in rules if rule.cut or not rule.bundled], node, edge)
+    match = selection.choose(engine, [rule for rule in rules if rule.cut or not rule.trusted], node, edge)
     return match.rule if match and match.rule.cut else None
 
 
 def _is_bridged(engine: Engine, rules: list[Rule], node: ir.Node, edge: int, varied: Collection[ir.Value]) -> bool:
     """A rule of several nodes can carry a gradient across an integer tensor, as around quantisation."""
     deep = [rule for rule in rules if rule.deep]
-    return bool(deep) and any(focus(match) in varied for match in selection.matches(engine, deep, node, edge))
-
-
-def focus(match: selection.Match) -> ir.Value:
-    assert match.found.focus is not None
-    node, index = match.found.focus
-    value = node.inputs[index]
-    assert value is not None
-    return value
+    return bool(deep) and any(match.focus in varied for match in selection.matches(engine, deep, node, edge))
 
 
 def emitted_since(engine: Engine, start: int, results: Sequence[ir.Value]) -> list[ir.Node]:

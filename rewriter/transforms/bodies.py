@@ -11,9 +11,8 @@ from rewriter.engine.state import Engine
 from rewriter.ir import bodies, copying, ordering
 from rewriter.ir.facts import Fact
 from rewriter.transforms import activity, tangents
+from rewriter.transforms.tangents import Terms
 
-Terms = list[tuple[ir.Value, ir.Value]]
-"""Tensors, each with one term of its gradient."""
 Backward = Callable[[Engine, Sequence[ir.Node], Terms, Collection[ir.Value]], dict[ir.Value, ir.Value]]
 
 

@@ -17,6 +17,7 @@ from rewriter.ir import copying, ordering
 from rewriter.ir.copying import View
 from rewriter.ir.facts import Fact
 from rewriter.ir.program import describe
+from rewriter.lang import bundle
 from rewriter.transforms import recording, tangents
 from rewriter.transforms.activity import Activity
 from rewriter.transforms.bodies import Backward, Body, Terms, live_states
@@ -141,7 +142,7 @@ def _loop(
             again = ir.AttrGraph("body", copying.copy_body(op, original, {}))
             replayed = op.node("", "Loop", [trip, op.tensor(True), *inputs], [again], len(outputs))
         arguments = [
-            tangents.prelude(op, "reshape_like", *pair) for pair in zip((trip, op.tensor(True)), original.inputs)
+            bundle.prelude(op, "reshape_like", *pair) for pair in zip((trip, op.tensor(True)), original.inputs)
         ]
         arguments += [saved.get(value) or replayed[index] for index, value in enumerate(carried_inputs)]
         seeds = [None, *(carried.get(index) for index in range(count))]

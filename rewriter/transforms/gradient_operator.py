@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import ModelError, suggestion
+from rewriter.base.diagnostics import Message, ModelError, suggestion
 from rewriter.engine import firing
 from rewriter.engine.state import Engine
 from rewriter.ir import copying, ordering, schemas
 from rewriter.ir.program import Program, all_nodes, describe
+from rewriter.lang import bundle
 from rewriter.transforms import tangents
 from rewriter.transforms.reverse import backward
 
@@ -54,7 +55,7 @@ def _tensors(program: Program, node: ir.Node, attribute: str) -> list[ir.Value]:
     return [program.names[name] for name in names]
 
 
-def lower(engine: Engine, requests: dict[ir.Node, Request]) -> list[str]:
+def lower(engine: Engine, requests: dict[ir.Node, Request]) -> list[Message]:
     """Lower every node, those that others differentiate first. Returns warnings."""
     program, warnings = engine.program, []
     for graph in dict.fromkeys(node.graph for node in requests):
@@ -68,7 +69,7 @@ def lower(engine: Engine, requests: dict[ir.Node, Request]) -> list[str]:
     return warnings
 
 
-def _lower(engine: Engine, node: ir.Node, request: Request) -> list[str]:
+def _lower(engine: Engine, node: ir.Node, request: Request) -> list[Message]:
     op, program = engine.op, engine.program
     named, y = [program.current(value) for value in (*request.xs, *request.zs)], program.current(request.y)
     xs, start = named[: len(request.xs)], len(program.emitted)
@@ -88,11 +89,11 @@ def _lower(engine: Engine, node: ir.Node, request: Request) -> list[str]:
             xs, y = [arguments[x] or x for x in xs], arguments.get(y) or places.get(y) or y
             nodes = ordering.ancestors(node.graph, [y], set(arguments.values()))  # type: ignore[arg-type]
         wanted = [x for x, output in zip(xs, node.outputs) if output.name]
-        found = backward(engine, nodes, [(y, tangents.prelude(op, "full_like", y, 1))], wanted)
+        found = backward(engine, nodes, [(y, bundle.prelude(op, "full_like", y, 1))], wanted)
         results = [(found.get(x) or tangents.zeros_like(op, x)) if x in wanted else None for x in xs]
     unreached = [value.name for value, x in zip(named, xs) if x in wanted and x not in found]
     firing.replace(engine, node, results, program.emitted[start:])
-    return [f"{name} has no path to {request.y.name}, so its gradient is zero" for name in unreached]
+    return [Message(f"{n} has no path to {request.y.name}, so its gradient is zero", "unreached") for n in unreached]
 
 
 def _affected(nodes: list[ir.Node], changed: set[ir.Value]) -> list[ir.Node]:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from rewriter.engine.state import Engine
 from rewriter.ir import copying, ordering
 from rewriter.ir.program import Program, all_nodes, subgraphs
-from rewriter.transforms import tangents
+from rewriter.lang import bundle
 
 _NOMINAL_SIZE = 32  # stands for a symbolic size; only proportions matter
 
@@ -85,7 +85,7 @@ def _again(
             for value in ordering.operands(node):
                 fact = program.fact(value)
                 if value in activations and value not in copies and fact.is_float and not fact.containers:
-                    copies[value] = barriers[value] = tangents.prelude(op, "behind_barrier", value)
+                    copies[value] = barriers[value] = bundle.call(op, "gradient/remaking", "behind_barrier", value)
             if any(value in copies for value in node.inputs) and not activations.isdisjoint(node.outputs):
                 copying.copy_nodes(op, [node], copies)
     for value, copy in copies.items():

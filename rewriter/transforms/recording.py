@@ -12,6 +12,7 @@ from rewriter.engine.state import Engine
 from rewriter.ir import bodies, inference, ordering
 from rewriter.ir.facts import Fact
 from rewriter.ir.program import subgraphs
+from rewriter.transforms.phases import DECOMPOSE
 
 
 def _random_nodes(engine: Engine, body: ir.Graph) -> list[ir.Node]:
@@ -23,8 +24,8 @@ def _random_nodes(engine: Engine, body: ir.Graph) -> list[ir.Node]:
 def random_draws(engine: Engine, body: ir.Graph) -> list[ir.Value]:
     """The random tensors of a body. A decomposition rule first parts an operator's draw from its arithmetic."""
     for node in _random_nodes(engine, body):
-        if match := selection.choose(engine, selection.candidates(engine, "gradient", node), node):
-            firing.rewrite(engine, match)
+        if match := selection.choose(engine, engine.under(DECOMPOSE).candidates(node), node):
+            firing.rewrite(engine, match, DECOMPOSE)
     nodes = _random_nodes(engine, body)
     if any(node.graph is not body for node in nodes):
         raise Unknown("a body inside its body draws random numbers")

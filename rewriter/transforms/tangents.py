@@ -9,15 +9,11 @@ import onnx_ir as ir
 from rewriter.base.diagnostics import Fault
 from rewriter.ir import facts
 from rewriter.ir.literals import shown
+from rewriter.lang.bundle import prelude
 from rewriter.lang.context import Context
-from rewriter.lang.library import bundled_definition
 
-
-def prelude(op: Context, name: str, *arguments: Any) -> Any:
-    definition = bundled_definition(name)
-    assert definition is not None, name
-    op.work = 0
-    return definition(op, *arguments)
+Terms = list[tuple[ir.Value, ir.Value]]
+"""Tensors, each with one term of its gradient."""
 
 
 def zeros_like(op: Context, value: ir.Value) -> ir.Value:

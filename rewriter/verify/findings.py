@@ -59,7 +59,7 @@ def wrong_gradient(
 ) -> Found:
     """Of several rules that acted together, the user's are suspected alone: the bundled ones have been proved."""
     acting = list(dict.fromkeys(filter(None, rules)))
-    suspects = [rule for rule in acting if not rule.bundled] or acting
+    suspects = [rule for rule in acting if not rule.trusted] or acting
     names = [rule.name for rule in suspects]
     if len(suspects) == 1:
         who = f"rule {names[0]} ({suspects[0].syntax.span})"

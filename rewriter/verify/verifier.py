@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from rewriter import api
 from rewriter.base.diagnostics import OptionError, counted, listed
-from rewriter.engine import selection, worklist
+from rewriter.engine import worklist
+from rewriter.engine.passes import Policy
 from rewriter.engine.state import Step, Sweep
 from rewriter.io import loading, saving
 from rewriter.io.loading import ModelLike
@@ -23,12 +23,13 @@ from rewriter.ir.program import all_nodes, describe
 from rewriter.lang.rules import Rule
 from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.job import Job
-from rewriter.pipeline.opening import attempt
 from rewriter.pipeline.options import Options
+from rewriter.pipeline.passes import APPLY, CLOSING, OPENING, attempt
 from rewriter.prove import meaning
 from rewriter.runtime import execution
 from rewriter.runtime.execution import CannotRun
 from rewriter.runtime.kernels import Kernel, NodeFailure, Values, parts
+from rewriter.transforms.phases import DECOMPOSE, FINISH
 from rewriter.verify import feeds
 from rewriter.verify.directions import Outcome, Place, Plan, Walk, is_singular
 from rewriter.verify.findings import UNVERIFIED, Findings, Found, broken_forward, model_node, wrong_gradient
@@ -49,7 +50,6 @@ def verify(
     if options.no_grad and not options.rules:
         raise OptionError("with --no-grad and no --rules, nothing is rewritten, so there is nothing to verify")
     libraries = [execution.kernel_library(library) for library in libraries]
-    options = options.without_step()
     verifier = _Verifier(model, options, *attempt(model, options, lambda job: _rewrite(job, libraries)), libraries)
     try:
         with np.errstate(all="ignore"):
@@ -61,11 +61,12 @@ def verify(
 
 
 def _rewrite(job: Job, libraries: Sequence[str]) -> tuple[Job, Originals]:
-    """All of `apply` but `finish`. Random nodes get seeds, so that every run of them draws the same."""
+    """`apply` up to the gradients. Random nodes get seeds, so that every run of them draws the same."""
+    OPENING.run(job)
     originals = {node: node.inputs for node in job.program.graph if node not in job.program.retired}
-    api.run_stages(job)
-    _spell_out(job, "finish", lambda node: node.domain == schemas.MARKER_DOMAIN)
-    _spell_out(job, "gradient", lambda node: _lacks_kernel(job, node, libraries))
+    APPLY.after("upgrade").until("differentiate").run(job)
+    _spell_out(job, FINISH, lambda node: node.domain == schemas.MARKER_DOMAIN)
+    _spell_out(job, DECOMPOSE, lambda node: _lacks_kernel(job, node, libraries))
     for node in all_nodes(job.program.graph):
         signature = job.program.signature(node)
         if signature.schema is not None and signature.is_random and "seed" not in node.attributes:
@@ -77,15 +78,15 @@ def _rewrite(job: Job, libraries: Sequence[str]) -> tuple[Job, Originals]:
 
 def _lacks_kernel(job: Job, node: ir.Node, libraries: Sequence[str]) -> bool:
     """Whether only a decomposition of the user's can compute a node."""
-    if not node.domain or all(rule.bundled for rule in selection.candidates(job.engine, "gradient", node)):
+    if not node.domain or all(rule.trusted for rule in job.engine.under(DECOMPOSE).candidates(node)):
         return False
     return not Kernel(job.program, node, node.inputs, libraries).exists()
 
 
-def _spell_out(job: Job, phase: str, is_wanted: Callable[[ir.Node], bool]) -> None:
+def _spell_out(job: Job, policy: Policy, is_wanted: Callable[[ir.Node], bool]) -> None:
     """Replace nodes that no runtime has by the rules of a phase. As in the last phase, dead readers do not count."""
     program, graph = job.program, job.program.graph
-    chosen = [node for node in worklist.inner_first(graph) if node not in program.retired and is_wanted(node)]
+    chosen = [node for node in ordering.inner_first(graph) if node not in program.retired and is_wanted(node)]
     if not chosen:
         return
     terms = [term for sweep in job.engine.sweeps for step in sweep.steps for _, term in step.terms]
@@ -95,7 +96,7 @@ def _spell_out(job: Job, phase: str, is_wanted: Callable[[ir.Node], bool]) -> No
     for reader in {reader for node in chosen for value in node.outputs for reader, _ in value.uses()}:
         if reader.graph is graph and reader not in needed:
             program.retire(reader)
-    worklist.run(job.engine, phase, chosen)
+    worklist.sweep(job.engine, job.engine.under(policy), chosen)
 
 
 class _Verifier:
@@ -245,7 +246,7 @@ class _Verifier:
             lines.append(
                 f"it is the first of {len(faults)} faults; the others are in {listed([*dict.fromkeys(others)])}"
             )
-        if any(rule and not rule.bundled for rule in rules_at(place)):
+        if any(rule and not rule.trusted for rule in rules_at(place)):
             lines.append('if it departs from the derivative on purpose, declare it `inexact "why"`')
         return wrong_gradient(self.engine, rules_at(place), node, "is the first at fault,", *lines)
 
@@ -277,7 +278,7 @@ class _Verifier:
         }
         values.known.clear()
         fired = len(self.engine.trace)
-        finished = finish(job)
+        finished = CLOSING.run(job).program.model
         largest = max((norm(flat(g)) / max(flat(g).size, 1) ** 0.5 for g in gradients.values()), default=0.0)
         wanted = outputs | {job.report.gradients[name]: gradient for name, gradient in gradients.items()}
 

@@ -1,0 +1,79 @@
+"""`apply` as a list of passes. Each other job that differentiates a model runs a part of this list."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from rewriter.base.diagnostics import RewriterError
+from rewriter.io import loading
+from rewriter.ir import schemas
+from rewriter.lang.library import Library
+from rewriter.pipeline import adapters, differentiation, finishing, opening, opsets, optimization, slips
+from rewriter.pipeline.job import Job
+from rewriter.pipeline.options import Options
+from rewriter.pipeline.sequence import Passes, under
+from rewriter.transforms import phases
+
+Outcome = TypeVar("Outcome")
+
+APPLY = Passes(
+    inline=opening.inline,
+    statistics=opening.split_statistics,
+    choose=opening.choose,
+    widen=opening.widen,
+    upgrade=under(phases.UPGRADE, opening.raise_opset),
+    own_step=under(phases.UPGRADE, optimization.lower_own_step),
+    adapt=under(phases.ADAPT, adapters.add_adapters),
+    prepare=under(phases.PREPARE, opening.prepare),
+    differentiate=differentiation.differentiate,
+    optimize=optimization.optimize,
+    publish=finishing.publish,
+    simplify=under(phases.FINISH, finishing.simplify),
+    tidy=finishing.tidy,
+    slips=slips.warn,
+    browsers=opsets.warn_of_browsers,
+)
+OPENING = APPLY.until("upgrade")
+"""Afterwards the graph has one opset and facts for every tensor, and is otherwise as the file has it."""
+CLOSING = APPLY.since("publish").until("tidy")
+
+
+def opened(model: loading.ModelLike, options: Options, library: Library | None = None, strict: bool = False) -> Job:
+    return OPENING.run(opening.new_job(loading.load(model), options, library, strict))
+
+
+def attempt(model: loading.ModelLike, options: Options, work: Callable[[Job], Outcome]) -> Outcome:
+    """Do some work on a new job.
+
+    An initializer that is also an input can be overridden, so no rule may count on its value. Some exporters list
+    every initializer, axes and shapes too. If the work fails on such a model, it is done again with those fixed.
+    """
+    with no_collecting():
+        loaded = loading.load(model)
+        defaults = loaded.graph.inputs if loaded.ir_version >= schemas.OVERRIDABLE_FROM else []
+        may_retry = any(map(opening.is_small_default, defaults))
+        try:
+            job = opening.new_job(loaded, options)
+            job.may_retry = may_retry
+            return work(job)
+        except RewriterError:
+            if not may_retry:
+                raise
+        job = opening.new_job(loading.load(model), options)
+        job.fixes_defaults = True
+        return work(job)
+
+
+@contextlib.contextmanager
+def no_collecting() -> Iterator[None]:
+    """Nearly all that a job makes stays alive, and searching it for garbage takes a quarter of the time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

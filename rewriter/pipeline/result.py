@@ -1,0 +1,38 @@
+"""What `apply` and `rewrite` return."""
+
+from __future__ import annotations
+
+import os
+
+import onnx
+import onnx_ir as ir
+
+from rewriter.base import files
+from rewriter.io import saving, tensor_files
+from rewriter.pipeline import optimization
+from rewriter.pipeline.report import Report
+
+
+class Result:
+    """The model that was made, and the `report` of what was done. Both ways to get it write the `state` file."""
+
+    def __init__(self, model: ir.Model, report: Report, state: str | None = None) -> None:
+        self._model, self._state_path = model, state
+        self.report = report
+        names = [*report.wrt, *report.updates, report.rate_input] if state else []
+        self._state = optimization.take_stored(model, names)
+
+    def to_proto(self) -> onnx.ModelProto:
+        proto = saving.to_proto(self._model)
+        self._save_state()
+        return proto
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model. The file that it came from is never overwritten."""
+        with files.together() as batch:
+            self._save_state(batch)
+            saving.save(self._model, path, batch=batch)
+
+    def _save_state(self, batch: files.Batch | None = None) -> None:
+        if self._state_path is not None:
+            tensor_files.save_tensors(self._state, self._state_path, keep=saving.sources(self._model), batch=batch)

@@ -1,0 +1,88 @@
+"""Warns of what is likely a slip in the given rules, though it is no error."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from rewriter.base.diagnostics import Message, listed, suggestion
+from rewriter.ir import schemas
+from rewriter.ir.program import all_nodes, describe
+from rewriter.lang.matching import ANY_OPERATOR
+from rewriter.lang.rules import Rule
+from rewriter.lang.rulesets import USER
+from rewriter.pipeline import options
+from rewriter.pipeline.job import Job
+from rewriter.runtime import contributed
+from rewriter.transforms.phases import DECOMPOSE, FINISH, GRADIENT, PREPARE
+
+_MOST_EXPLAINED = 10
+
+
+def warn(job: Job) -> None:
+    kinds = {PREPARE.phase, FINISH.phase, *((GRADIENT, DECOMPOSE.phase) if job.engine.sweeps else ())}
+    job.report.warnings += [*of_names(job), *of_idle_rules(job, kinds)]
+
+
+def of_names(job: Job) -> Iterator[Message]:
+    rules, read = job.engine.library.given_rules, job.engine.op.options_read
+    written = [(name, rule.name) for rule in rules for name in rule.options]
+    for name, rule in dict.fromkeys([*written, *read.items()]) if rules else ():
+        if problem := unknown_option(name):
+            yield Message(f"rule {rule}: {problem}", "unknown-option", [rule])
+    yield from dict.fromkeys(_unknown_operators(job) if rules else ())
+
+
+def unknown_option(name: str) -> str:
+    if name in (known := [key for key in options.names() if key != "settings"]):
+        return ""
+    hint = suggestion(name.lstrip("-").replace("-", "_"), known) or "a rule takes a setting of --set in its pattern"
+    return f'option("{name}") is always none, since `apply` has no such option; {hint}'
+
+
+def _unknown_operators(job: Job) -> Iterator[Message]:
+    for node in all_nodes(job.program.graph):
+        rule = origin.rule if node.domain and (origin := job.engine.origins.get(node)) else None
+        if rule is None or rule.trusted or node.op_identifier() in job.program.model.functions:
+            continue
+        if problem := contributed.objection(node.domain, node.op_type, node.attributes):
+            yield Message(f"rule {rule.name} emits {problem}", "unknown-operator", [rule.name])
+
+
+def of_idle_rules(job: Job, kinds: Collection[str]) -> Iterator[Message]:
+    """The user's own rules that never fired, though the model has their operator. `kinds` are those that ran."""
+    engine = job.engine
+    if not (own := [rule for rule in engine.library.given_rules if rule.rank >= USER]):
+        return
+    acted = {*(firing.rule for firing in engine.trace), *(cut.rule for cut in engine.cuts), *engine.answered}
+    differentiated = {key for rule in own if rule in acted and rule.carried for key in rule.operators}
+    idle = []
+    for rule in (rule for rule in own if rule not in acted):
+        is_there = not rule.operators.isdisjoint({*job.operators, ("", ANY_OPERATOR)})
+        is_spare = rule.kind == DECOMPOSE.phase and rule.operators <= differentiated
+        if is_there and (rule.kind in kinds or rule in engine.tried) and not (is_spare or _is_conditional(job, rule)):
+            idle.append(rule)
+    for rule in idle[:_MOST_EXPLAINED]:
+        yield Message(f"rule {rule.name} never fired{_why(job, rule)}", "idle-rule", [rule.name])
+    if rest := [rule.name for rule in idle[_MOST_EXPLAINED:]]:
+        yield Message(f"these rules never fired either: {listed(rest, len(rest))}", "idle-rule", rest)
+
+
+def _is_conditional(job: Job, rule: Rule) -> bool:
+    """Whether it is meant for some flags only."""
+    _, failure = job.engine.tried.get(rule, (None, None))
+    is_marker = any(schemas.is_marker(*key) for key in rule.operators)
+    return is_marker or (bool(rule.options) and failure is not None and failure.code == "guard")
+
+
+def _why(job: Job, rule: Rule) -> str:
+    if rule not in job.engine.tried:
+        operators = listed([schemas.operator_text(*key) for key in sorted(rule.operators & job.operators)])
+        has = f", though the model has {operators}" if operators else ""
+        if rule.carried or rule.kind == DECOMPOSE.phase:
+            return f"{has}: no gradient needed it, or another rule came first"
+        return f"{has}: another rule came first, or no output needs the node"
+    node, failure = job.engine.tried[rule]
+    if failure is None:
+        cause = "no gradient needed it there, or another rule came first" if rule.carried else "another rule came first"
+        return f": it fits node {describe(node)}, but {cause}"
+    return f": at node {describe(node)}, {failure.reason} ({failure.span})"

@@ -1,0 +1,36 @@
+"""The operators of onnxruntime's own domains, as the installed version describes them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from rewriter.base.diagnostics import suggestion
+
+DOMAINS = ("com.microsoft", "com.microsoft.nchwc", "com.microsoft.experimental", "com.ms.internal.nhwc")
+
+
+@functools.cache
+def _attributes() -> dict[str, dict[str, set[str]]]:
+    from onnxruntime.capi import onnxruntime_pybind11_state  # most runs of `apply` never need it
+
+    found: dict[str, dict[str, set[str]]] = {domain: {} for domain in DOMAINS}
+    for schema in onnxruntime_pybind11_state.get_all_operator_schema():
+        if schema.domain in found:
+            found[schema.domain].setdefault(schema.name, set()).update(schema.attributes)
+    return found
+
+
+def objection(domain: str, operator: str, attributes: Iterable[str]) -> str:
+    """Why onnxruntime would not load such a node, as far as names show it."""
+    if domain not in DOMAINS:
+        near = suggestion(domain, DOMAINS) if domain.lower().startswith("com.mi") else ""
+        return near and f"{domain}::{operator}, whose domain onnxruntime does not have; {near}"
+    known = _attributes()[domain]
+    if operator not in known:
+        hint = suggestion(operator, known) or "the model needs a custom-op library or another runtime"
+        return f"{domain}::{operator}, which onnxruntime does not have; {hint}"
+    for name in (name for name in attributes if name not in known[operator]):
+        hint = suggestion(name, known[operator]) or f"it has {', '.join(sorted(known[operator])) or 'none'}"
+        return f"{domain}::{operator} with the attribute {name}, which onnxruntime does not know; {hint}"
+    return ""
