@@ -25,7 +25,7 @@ from rewriter.lang.expressions import Resolver, compile_expression
 from rewriter.lang.library import Library
 from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.options import Options
-from rewriter.runtime.execution import Arrays, is_float
+from rewriter.runtime.arrays import Arrays, is_float
 
 _OWN_SETTINGS = ("opset", "refused")
 _NOT_SETTINGS = ("rules", "state", "loss", "prediction", "wrt", "freeze", "stop")

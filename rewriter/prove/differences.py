@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rewriter.runtime.execution import Arrays, CannotRun, widened
+from rewriter.runtime.arrays import Arrays, widened
+from rewriter.runtime.execution import CannotRun
 
 _FEW, _MOST = 6, 300
 """Up to `_FEW` elements are always tried one by one, and never more than `_MOST`."""

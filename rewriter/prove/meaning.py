@@ -18,7 +18,9 @@ from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
 from rewriter.prove.cases import Setup
-from rewriter.runtime.execution import Arrays, CannotRun, Wide, run_stock
+from rewriter.runtime.arrays import Arrays
+from rewriter.runtime.execution import CannotRun, run_stock
+from rewriter.runtime.wide import Wide
 
 _OLDEST_RUN = 7
 

@@ -22,7 +22,8 @@ from rewriter.prove.cases import Forward, Setup
 from rewriter.prove.differences import Differences, Disagreement
 from rewriter.prove.rewriting import Rewritten, Use, rewrite
 from rewriter.runtime import retyping, sentinel
-from rewriter.runtime.execution import Arrays, CannotRun, Endless, converted, first_difference, is_float, run_stock
+from rewriter.runtime.arrays import Arrays, converted, first_difference, is_float
+from rewriter.runtime.execution import CannotRun, Endless, run_stock
 from rewriter.transforms.blockers import MissingGradient
 
 PROVED = "proved"
