@@ -17,7 +17,7 @@ from rewriter.lang.library import Library, bundled_definition
 from rewriter.lang.rules import compile_rule
 from rewriter.prove import cases, meaning
 from rewriter.prove.rewriting import rewrite
-from rewriter.runtime.execution import first_difference, is_float
+from rewriter.runtime.arrays import first_difference, is_float
 
 KINDS = ("flip a sign", "swap operands", "drop a factor")
 

@@ -2,31 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import helper
-from onnx.reference import ReferenceEvaluator
 
 from rewriter.base import progress
 from rewriter.io import protos
-from rewriter.ir import facts, ordering, schemas
+from rewriter.ir import facts, ordering
 from rewriter.ir.facts import Fact
 from rewriter.ir.inference import stored_tensor
 from rewriter.ir.program import Program, all_values, subgraphs
-from rewriter.runtime import execution, retyping
 from rewriter.runtime.execution import CannotRun
+from rewriter.runtime.pieces import NATIVE, NATIVE_REFERENCE, Piece, input_name, output_name
 
-Run = Callable[[Sequence[Any]], list[Any]]
 _IR_VERSION = 10
-_INNER_TYPE = "stash_type"
-"""The attribute by which a normalisation computes in float32, whatever its input is."""
 
 
 class NodeFailure(CannotRun):
@@ -35,57 +27,27 @@ class NodeFailure(CannotRun):
         self.node = node
 
 
-class Kernel:
+class Kernel(Piece):
     """One node as a function. Each input is an argument of its own, and so is each tensor that its bodies read."""
 
     def __init__(self, program: Program, node: ir.Node, inputs: Sequence[ir.Value | None], libraries: Sequence[str]):
         for body in subgraphs(node):
             ordering.settle(program, body)
-        self.node, self._libraries = node, tuple(libraries)
+        self.node = node
         self.operands = [value and program.current(value) for value in (*inputs, *ordering.captured(node))]
         self.outputs = [value for value in node.outputs if value.name]
-        self._model = _as_model(program, node, self.operands, len(inputs))
-        self.is_random = protos.is_random(self._model.graph.node)
-        self._runs: dict[tuple[bool, bool], Run | str] = {}
+        super().__init__(_as_model(program, node, self.operands, len(inputs)), libraries)
 
     def exists(self) -> bool:
         """Whether onnxruntime has a kernel for the node."""
-        return callable(_load(self._model.SerializeToString(), self._libraries, False, self.is_random))
+        return self.loads(NATIVE)
 
     def native(self, arguments: Sequence[Any]) -> list[Any]:
         """In the model's own types: on onnxruntime, or on `onnx.reference` where that has no kernel."""
         try:
-            return self.run(arguments, wide=False, reference=False)
+            return self.choose(arguments, NATIVE, *([] if self.exists() else [NATIVE_REFERENCE]))[1]
         except CannotRun as failure:
-            if isinstance(self._runs[False, False], str):
-                with contextlib.suppress(CannotRun):
-                    return self.run(arguments, wide=False, reference=True)
             raise NodeFailure(self.node, str(failure)) from None
-
-    def run(self, arguments: Sequence[Any], wide: bool, reference: bool) -> list[Any]:
-        """With `wide`, float32 is float64 throughout. Raises `CannotRun`."""
-        if (wide, reference) not in self._runs:
-            model = _widened(self._model) if wide else self._model
-            self._runs[wide, reference] = _load(model.SerializeToString(), self._libraries, reference, self.is_random)
-        if isinstance(run := self._runs[wide, reference], str):
-            raise CannotRun(run)
-        try:
-            with warnings.catch_warnings(), np.errstate(all="ignore"):
-                warnings.simplefilter("ignore")
-                return run(execution.widened(list(arguments)) if wide and _has_narrow(arguments) else arguments)
-        except Exception as error:  # the runtimes' errors share no base class
-            raise CannotRun(execution.brief(error)) from None
-
-
-def _has_narrow(arguments: Sequence[Any]) -> bool:
-    return any(part.dtype == np.float32 for argument in arguments for part in parts(argument))
-
-
-def parts(value: Any) -> list[np.ndarray]:
-    """The arrays of a tensor, a sequence or an optional."""
-    if isinstance(value, list):
-        return [array for item in value for array in parts(item)]
-    return [] if value is None else [np.asarray(value)]
 
 
 def _declare(declaration: onnx.ValueInfoProto, fact: Fact, with_rank: bool = False) -> None:
@@ -99,9 +61,8 @@ def _declare(declaration: onnx.ValueInfoProto, fact: Fact, with_rank: bool = Fal
 
 
 def _as_model(program: Program, node: ir.Node, operands: list[ir.Value | None], count: int) -> onnx.ModelProto:
-    """Its names are canonical, so that equal nodes share a session."""
     proto = ir.serde.serialize_node(node)
-    names = {value.name: f"in:{index}" for index, value in enumerate(operands) if value and index >= count}
+    names = {value.name: input_name(index) for index, value in enumerate(operands) if value and index >= count}
     inner = {value.name: value for body in subgraphs(node) for value in all_values(body)}
     for member in protos.all_nodes([proto]):
         member.name = member.doc_string = ""
@@ -112,58 +73,18 @@ def _as_model(program: Program, node: ir.Node, operands: list[ir.Value | None], 
                 if declaration.name in inner:
                     _declare(declaration, program.fact(inner[declaration.name]), declaration in body.input)
     protos.rename([proto], names)
-    proto.input[:] = [f"in:{index}" if value else "" for index, value in enumerate(operands[:count])]
-    proto.output[:] = [f"out:{index}" if value.name else "" for index, value in enumerate(node.outputs)]
+    proto.input[:] = [input_name(index) if value else "" for index, value in enumerate(operands[:count])]
+    proto.output[:] = [output_name(index) if value.name else "" for index, value in enumerate(node.outputs)]
     graph = helper.make_graph([proto], "node", [], [onnx.ValueInfoProto(name=name) for name in proto.output if name])
     for index, value in enumerate(operands):
         if value is not None:
-            _declare(graph.input.add(name=f"in:{index}"), program.fact(value), with_rank=True)
+            _declare(graph.input.add(name=input_name(index)), program.fact(value), with_rank=True)
     domains = {"", *(member.domain for member in protos.all_nodes([proto]))}
     functions = [] if domains == {""} else list(map(ir.serde.serialize_function, program.model.functions.values()))
     imports = [
         helper.make_opsetid(*item) for item in program.model.opset_imports.items() if functions or item[0] in domains
     ]
     return helper.make_model(graph, ir_version=_IR_VERSION, opset_imports=imports, functions=functions)
-
-
-def _widened(model: onnx.ModelProto) -> onnx.ModelProto:
-    wide, opsets = protos.copy(model), {entry.domain: entry.version for entry in model.opset_import}
-    retyping.retype(wide.graph, retyping.FLOAT, retyping.DOUBLE)
-    for node in protos.all_nodes(wide.graph.node):
-        signature = schemas.standard(node.domain, node.op_type, opsets.get(node.domain, 1))
-        if signature is not None and _INNER_TYPE in signature.attributes:
-            kept = [attribute for attribute in node.attribute if attribute.name != _INNER_TYPE]
-            node.ClearField("attribute")
-            node.attribute.extend([*kept, helper.make_attribute(_INNER_TYPE, retyping.DOUBLE)])
-    for function in wide.functions:
-        body = helper.make_graph(function.node, "body", [], [])
-        retyping.retype(body, retyping.FLOAT, retyping.DOUBLE)
-        function.ClearField("value_info")
-        function.ClearField("node")
-        function.node.extend(body.node)
-    return wide
-
-
-@functools.lru_cache(maxsize=2048)
-def _load(model: bytes, libraries: tuple[str, ...], reference: bool, is_random: bool) -> Run | str:
-    """A function that runs the model, or the reason why there is none."""
-    try:
-        if reference:
-            opened: Any = ReferenceEvaluator(onnx.ModelProto.FromString(model), new_ops=[execution.Erf])
-        else:
-            opened = execution.session(model, libraries, optimise=False)
-    except Exception as error:  # the runtimes' errors share no base class
-        return execution.brief(error)
-
-    def run(arguments: Sequence[Any]) -> list[Any]:
-        feed = {f"in:{index}": value for index, value in enumerate(arguments) if value is not None}
-        if reference:  # some of its kernels write into their inputs
-            results = opened.run(None, {name: value.copy() for name, value in feed.items()})
-            return [value if isinstance(value, list | None) else np.asarray(value) for value in results]
-        # Only a new session repeats its draws.
-        return list((execution.session(model, libraries, optimise=False) if is_random else opened).run(None, feed))
-
-    return run
 
 
 class Values:

@@ -6,9 +6,38 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from rewriter.io import protos
 from rewriter.ir import schemas
 
 FLOAT, DOUBLE = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
+_INNER_TYPE = "stash_type"
+"""The attribute by which a normalisation computes in float32, whatever its input is."""
+
+
+def widen(model: onnx.ModelProto) -> None:
+    """Make a model compute in float64 wherever it does in float32, in place."""
+    _retype_model(model, FLOAT, DOUBLE)
+    opsets = {entry.domain: entry.version for entry in model.opset_import}
+    for node in protos.all_nodes(model.graph.node):
+        signature = schemas.standard(node.domain, node.op_type, opsets.get(node.domain, 1))
+        if signature is not None and _INNER_TYPE in signature.attributes:
+            kept = [attribute for attribute in node.attribute if attribute.name != _INNER_TYPE]
+            node.ClearField("attribute")
+            node.attribute.extend([*kept, helper.make_attribute(_INNER_TYPE, DOUBLE)])
+
+
+def narrow(model: onnx.ModelProto) -> None:
+    _retype_model(model, DOUBLE, FLOAT)
+
+
+def _retype_model(model: onnx.ModelProto, old: int, new: int) -> None:
+    retype(model.graph, old, new)
+    for function in model.functions:
+        body = helper.make_graph(function.node, "body", [], [])
+        retype(body, old, new)
+        function.ClearField("value_info")
+        function.ClearField("node")
+        function.node.extend(body.node)
 
 
 def retype(graph: onnx.GraphProto, old: int, new: int) -> None:

@@ -15,8 +15,10 @@ from rewriter.engine.state import Firing
 from rewriter.ir import ordering
 from rewriter.ir.program import describe, subgraphs
 from rewriter.pipeline.job import Job
+from rewriter.runtime.arrays import parts
 from rewriter.runtime.execution import CannotRun
-from rewriter.runtime.kernels import Kernel, NodeFailure, Values, parts
+from rewriter.runtime.kernels import Kernel, NodeFailure, Values
+from rewriter.runtime.pieces import WIDE, WIDE_REFERENCE
 from rewriter.verify import feeds
 from rewriter.verify.findings import (
     BROKEN_FORWARD,
@@ -164,10 +166,7 @@ class Forward:
 
 
 def _widest(kernel: Kernel, arguments: Sequence[Any]) -> list[Any]:
-    try:
-        return kernel.run(arguments, wide=True, reference=False)
-    except CannotRun:
-        return kernel.run(arguments, wide=True, reference=True)
+    return kernel.choose(arguments, WIDE, WIDE_REFERENCE)[1]
 
 
 def _extent(value: Any) -> str:

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rewriter.runtime.arrays import parts
 from rewriter.runtime.execution import CannotRun
-from rewriter.runtime.kernels import Kernel, parts
+from rewriter.runtime.kernels import Kernel
+from rewriter.runtime.pieces import WIDE, WIDE_REFERENCE
 
 # Steps, relative to the values that they move.
 _FINE, _ROUGH, _BOLD = 1e-6, 5e-3, 2.0
@@ -87,7 +89,7 @@ def slope(
 
     def measure(step: float, wide: bool, reference: bool = False) -> Slope:
         def run(moved: Sequence[Any]) -> list[Any]:
-            return kernel.run(moved, wide, reference) if wide else kernel.native(moved)
+            return kernel.run(moved, WIDE_REFERENCE if reference else WIDE) if wide else kernel.native(moved)
 
         centre = run(arguments) if wide else results
         if (reference or kernel.is_random) and not all(agree(b, a, 1e-3) for a, b in zip(results, centre)):

@@ -27,8 +27,9 @@ from rewriter.pipeline.opening import attempt
 from rewriter.pipeline.options import Options
 from rewriter.prove import meaning
 from rewriter.runtime import execution
+from rewriter.runtime.arrays import parts
 from rewriter.runtime.execution import CannotRun
-from rewriter.runtime.kernels import Kernel, NodeFailure, Values, parts
+from rewriter.runtime.kernels import Kernel, NodeFailure, Values
 from rewriter.verify import feeds
 from rewriter.verify.directions import Outcome, Place, Plan, Walk, is_singular
 from rewriter.verify.findings import UNVERIFIED, Findings, Found, broken_forward, model_node, wrong_gradient

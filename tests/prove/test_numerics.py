@@ -8,8 +8,8 @@ from support import model, normal
 
 from rewriter.prove.differences import Differences, Disagreement
 from rewriter.runtime import sentinel
-from rewriter.runtime.execution import Wide
 from rewriter.runtime.sentinel import survives
+from rewriter.runtime.wide import Wide
 
 
 def test_an_operator_without_a_float64_kernel_keeps_float64_precision():
