@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import shlex
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -15,7 +16,14 @@ from rewriter.pipeline.job import Job
 from rewriter.tools.diagram import Diagram, Hop, Node, Tensor, connect
 
 _LONGEST_BYPASS = 8
+_MOST_OBSTACLES = 8
 _WITH_GRADIENT = ("start", "gradient")
+
+
+class _Obstacle(NamedTuple):
+    text: str
+    is_deliberate: bool = True
+    """A stop or a rule is more likely to be the answer than a side path that only reads the shape."""
 
 
 def mark_flow(diagram: Diagram, job: Job) -> None:
@@ -148,15 +156,36 @@ def _draw(source: Tensor, target: Tensor, hop: Hop) -> None:
 
 
 def _explain_the_rest(diagram: Diagram, job: Job, starts: list[Tensor], wanted: set[Tensor]) -> None:
-    """Against the flow, each tensor inherits the obstacles that lie between it and the start."""
+    """Say why each tensor that the gradient did not reach has none. The first reason that holds is given."""
     nodes = [node for node in diagram.all_nodes() if node.parent is None]
-    varied, behind_frozen = set(wanted), {t for t in diagram.tensors.values() if t.kind == "weight"} - wanted
+    varied, obstacles = _downstream(nodes, wanted), _obstacles(nodes, starts)
+    behind_frozen = _downstream(nodes, {t for t in diagram.tensors.values() if t.kind == "weight"} - wanted)
+    goal = listed([start.name for start in starts]) or "any start"
+    for value, tensor in diagram.tensors.items():
+        if tensor.state != "none":
+            continue
+        if why := _why_impossible(tensor, starts):
+            tensor.why = why
+        elif value in job.frozen:
+            tensor.state, tensor.why = "frozen", "--freeze names it"
+        elif why := _why_cut_off(obstacles.get(tensor), tensor in varied, goal):
+            tensor.why = why
+        else:
+            _explain_unwanted(tensor, job.stored.others.get(value), tensor in behind_frozen)
+
+
+def _downstream(nodes: list[Node], sources: set[Tensor]) -> set[Tensor]:
+    """The sources, and the float tensors that depend on them along edges that no rule cuts."""
+    reached = set(sources)
     for node in nodes:
-        for marked in (varied, behind_frozen):
-            if any(t in marked and t not in node.cuts for t in node.inputs):
-                marked.update(tensor for tensor in node.outputs if tensor.fact.is_float)
-    # An empty entry means that some path is open.
-    obstacles: dict[Tensor, dict[str, None]] = {start: {} for start in starts}
+        if any(tensor in reached and tensor not in node.cuts for tensor in node.inputs):
+            reached.update(tensor for tensor in node.outputs if tensor.fact.is_float)
+    return reached
+
+
+def _obstacles(nodes: list[Node], starts: list[Tensor]) -> dict[Tensor, dict[_Obstacle, None]]:
+    """For each tensor that a start depends on, what lies between the two: nothing, if some path is open."""
+    obstacles: dict[Tensor, dict[_Obstacle, None]] = {start: {} for start in starts}
     for node in reversed(nodes):
         for output in (tensor for tensor in node.outputs if tensor in obstacles):
             for tensor in node.inputs:
@@ -164,48 +193,52 @@ def _explain_the_rest(diagram: Diagram, job: Job, starts: list[Tensor], wanted: 
                 found = {here: None} if here else obstacles[output]
                 if not found or obstacles.get(tensor) == {}:
                     obstacles[tensor] = {}
-                elif len(known := obstacles.setdefault(tensor, {})) < 8:
+                elif len(known := obstacles.setdefault(tensor, {})) < _MOST_OBSTACLES:
                     known.update(found)
-    goal = listed([start.name for start in starts]) or "any start"
-    reasons = {diagram.tensors[v]: why for v, why in job.stored.others.items() if v in diagram.tensors}
-    frozen = {diagram.tensors[value] for value in job.frozen if value in diagram.tensors}
-    for tensor in diagram.tensors.values():
-        if tensor.state != "none":
-            continue
-        ask = f"to get its gradient, pass --wrt {shlex.quote(tensor.name)}"
-        inside = next((n.parent for n in ([tensor.maker] if tensor.maker else []) if n.parent), None)
-        if not tensor.fact.is_float:
-            tensor.why = "only float tensors have a gradient"
-        elif not starts:
-            tensor.why = "--no-grad asks for no gradient"
-        elif inside is not None:
-            tensor.why = f"it lies in a body of {inside.name}, where its gradient exists only while that body runs"
-        elif tensor in frozen:
-            tensor.state, tensor.why = "frozen", "--freeze names it"
-        elif tensor not in obstacles:
-            tensor.why = f"{goal} does not depend on it"
-        elif obstacles[tensor]:
-            # A stop or a rule is more likely to be the answer than a side path that only reads the shape.
-            ways = sorted(obstacles[tensor], key=lambda text: "no float" in text)
-            tensor.why = f"every path to {goal} is cut: {'; '.join(ways[:3])}" + "; and others" * (len(ways) > 3)
-        elif tensor in varied:
-            tensor.why = f"the rules on its paths to {goal} give zero, or rewrote those paths without it"
-        elif tensor in reasons:
-            tensor.why = f"{reasons[tensor]} are not trained by default; {ask}"
-        elif tensor.kind == "weight":
-            tensor.state, tensor.why = "frozen", f"it is not among the tensors that are trained; {ask}"
-        else:
-            tensor.state = "frozen" if tensor in behind_frozen and tensor.kind == "inner" else "none"
-            what = "is not differentiated" if tensor.maker is None else "depends on nothing that is differentiated"
-            tensor.why = f"it {what}, so no gradient is needed; {ask}"
+    return obstacles
 
 
-def _obstacle(node: Node, tensor: Tensor, output: Tensor) -> str:
+def _obstacle(node: Node, tensor: Tensor, output: Tensor) -> _Obstacle | None:
     if output.state == "stopped":
-        return f"by --stop {output.name}"
+        return _Obstacle(f"by --stop {output.name}")
     if rule := node.cuts.get(tensor):
-        return f"at {node.name}, rule {rule.name} {'stops the gradient' if rule.cut == 'stop' else 'gives zero'}"
-    return "" if output.fact.is_float or not tensor.fact.is_float else f"{node.name} makes no float tensor of it"
+        effect = "stops the gradient" if rule.cut == "stop" else "gives zero"
+        return _Obstacle(f"at {node.name}, rule {rule.name} {effect}")
+    if tensor.fact.is_float and not output.fact.is_float:
+        return _Obstacle(f"{node.name} makes no float tensor of it", is_deliberate=False)
+    return None
+
+
+def _why_impossible(tensor: Tensor, starts: list[Tensor]) -> str:
+    if not tensor.fact.is_float:
+        return "only float tensors have a gradient"
+    if not starts:
+        return "--no-grad asks for no gradient"
+    if tensor.maker and (owner := tensor.maker.parent):
+        return f"it lies in a body of {owner.name}, where its gradient exists only while that body runs"
+    return ""
+
+
+def _why_cut_off(obstacles: dict[_Obstacle, None] | None, is_varied: bool, goal: str) -> str:
+    if obstacles is None:
+        return f"{goal} does not depend on it"
+    if obstacles:
+        ways = [way.text for way in sorted(obstacles, key=lambda way: not way.is_deliberate)]
+        return f"every path to {goal} is cut: {'; '.join(ways[:3])}" + "; and others" * (len(ways) > 3)
+    return f"the rules on its paths to {goal} give zero, or rewrote those paths without it" if is_varied else ""
+
+
+def _explain_unwanted(tensor: Tensor, untrained_kind: str | None, is_behind_frozen: bool) -> None:
+    """A gradient could reach the tensor, but nothing asks for one."""
+    if untrained_kind is not None:
+        why = f"{untrained_kind} are not trained by default"
+    elif tensor.kind == "weight":
+        tensor.state, why = "frozen", "it is not among the tensors that are trained"
+    else:
+        tensor.state = "frozen" if is_behind_frozen and tensor.kind == "inner" else "none"
+        what = "is not differentiated" if tensor.maker is None else "depends on nothing that is differentiated"
+        why = f"it {what}, so no gradient is needed"
+    tensor.why = f"{why}; to get its gradient, pass --wrt {shlex.quote(tensor.name)}"
 
 
 def path_to(tensor: Tensor) -> list[tuple[Tensor, Hop]]:

@@ -14,6 +14,8 @@ from rewriter.transforms import activity, tangents
 
 Terms = list[tuple[ir.Value, ir.Value]]
 """Tensors, each with one term of its gradient."""
+Sums = dict[ir.Value, tuple[ir.Value, ir.Value]]
+"""For each outer tensor that gets a gradient, its sum over the trips before and after this one."""
 Backward = Callable[[Engine, Sequence[ir.Node], Terms, Collection[ir.Value]], dict[ir.Value, ir.Value]]
 
 
@@ -59,10 +61,7 @@ class Body:
         with self.op.inside(self.graph):
             return found.get(value) or tangents.zeros_like(self.op, value)
 
-    def running_sums(
-        self, found: dict[ir.Value, ir.Value], captured: list[ir.Value]
-    ) -> dict[ir.Value, tuple[ir.Value, ir.Value]]:
-        """For each outer tensor that gets a gradient, its sum over the trips before and after this one."""
+    def running_sums(self, found: dict[ir.Value, ir.Value], captured: list[ir.Value]) -> Sums:
         sums = {}
         for value in captured:
             if value in found:

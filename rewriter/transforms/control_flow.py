@@ -7,6 +7,7 @@ it. The forward node records only what cannot be computed again: each trip's car
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -19,7 +20,7 @@ from rewriter.ir.facts import Fact
 from rewriter.ir.program import describe
 from rewriter.transforms import recording, tangents
 from rewriter.transforms.activity import Activity
-from rewriter.transforms.bodies import Backward, Body, Terms, live_states
+from rewriter.transforms.bodies import Backward, Body, Sums, Terms, live_states
 
 _BRANCHES = ("then_branch", "else_branch")
 
@@ -56,65 +57,87 @@ def _if(
     return list(zip(reached, op.node("", "If", [program.current(condition)], attributes, len(reached))))
 
 
+class _Layout(NamedTuple):
+    """How a Scan walks along one of its inputs or outputs."""
+
+    axis: int = 0
+    direction: int = 0
+
+    def reversed(self) -> _Layout:
+        return _Layout(self.axis, 1 - self.direction)
+
+
+def _layouts(node: ir.Node, side: str, count: int) -> list[_Layout]:
+    columns = (node.attributes.get_ints(f"scan_{side}_{kind}") or [0] * count for kind in ("axes", "directions"))
+    return list(map(_Layout, *columns))
+
+
+def _layout_attributes(side: str, layouts: list[_Layout]) -> list[ir.Attr]:
+    columns = zip(("axes", "directions"), zip(*layouts))
+    return [ir.AttrInt64s(f"scan_{side}_{kind}", list(values)) for kind, values in columns if any(values)]
+
+
+class _ScanBody(Body):
+    """The body of a Scan that takes the forward one's trips in reverse."""
+
+    def __init__(self, engine: Engine, backward: Backward, forward: ir.Graph) -> None:
+        super().__init__(engine, backward)
+        self.forward = forward
+        self.stacks: dict[ir.Value, tuple[ir.Value, _Layout]] = {}
+        """What each scanned input of the body is a slice of."""
+
+    def each_trip(self, stack: ir.Value, like: ir.Value, layout: _Layout | None = None) -> ir.Value:
+        piece = self.input_like(like, self.forward)
+        self.stacks[piece] = stack, (layout or _Layout()).reversed()
+        return piece
+
+    def emit(
+        self, carried: dict[ir.Value, ir.Value], results: list[ir.Value], layouts: list[_Layout]
+    ) -> list[ir.Value]:
+        """`carried` gives each carried input its start. `layouts` are those of the results that are stacked."""
+        needed = self.reads(results)
+        pieces = [piece for piece in self.stacks if piece in needed] or [next(iter(self.stacks))]
+        stacks, walks = zip(*(self.stacks[piece] for piece in pieces))
+        attributes = [
+            ir.AttrGraph("body", self.close([*carried, *pieces], results)),
+            ir.AttrInt64("num_scan_inputs", len(pieces)),
+            *_layout_attributes("input", list(walks)),
+            *_layout_attributes("output", layouts),
+        ]
+        operands = list(map(self.program.current, (*carried.values(), *stacks)))
+        return list(self.op.node("", "Scan", operands, attributes, len(results)))
+
+
 def _scan(
     engine: Engine, node: ir.Node, gradients: Gradients, edges: list[int], captured: list[ir.Value], backward: Backward
 ) -> Terms:
-    op, program, forward = engine.op, engine.program, node.attributes["body"].value
-    inputs, outputs = [value for value in node.inputs if value], list(node.outputs)
+    forward = node.attributes["body"].value
+    inputs, outputs = list(filter(None, node.inputs)), list(node.outputs)
     count = len(inputs) - node.attributes["num_scan_inputs"].value
-    layouts = {
-        side: list(
-            zip(*(node.attributes.get_ints(f"scan_{side}_{kind}") or [0] * n for kind in ("axes", "directions")))
-        )
-        for side, n in (("input", len(inputs) - count), ("output", len(outputs) - count))
-    }
+    reading, writing = _layouts(node, "input", len(inputs) - count), _layouts(node, "output", len(outputs) - count)
     states = live_states(engine, forward, 0, 0, count, edges, gradients, captured)
     draws = recording.random_draws(engine, forward)
     stacks = recording.record_scan(engine, node, [*forward.inputs[:count], *draws])
 
-    body = Body(engine, backward)
-    scanned: list[tuple[ir.Value, ir.Value, int, int]] = []
-
-    def each_trip(stack: ir.Value, like: ir.Value, axis: int = 0, direction: int = 0) -> ir.Value:
-        scanned.append((stack, body.input_like(like, forward), axis, 1 - direction))
-        return scanned[-1][1]
-
-    arguments = [each_trip(stack, like) for stack, like in zip(stacks[:count], forward.inputs)]
-    arguments += [
-        each_trip(x, like, *at) for x, like, at in zip(inputs[count:], forward.inputs[count:], layouts["input"])
-    ]
-    given = {draw: each_trip(stack, draw) for draw, stack in zip(draws, stacks[count:])}
+    body = _ScanBody(engine, backward, forward)
+    arguments = list(map(body.each_trip, stacks[:count], forward.inputs))
+    arguments += map(body.each_trip, inputs[count:], forward.inputs[count:], reading)
+    given = dict(zip(draws, map(body.each_trip, stacks[count:], draws)))
     carried = {index: body.input_like(forward.inputs[index], forward) for index in states}
-    seeds = [carried.get(index) for index in range(count)]
-    seeds += [
-        g and each_trip(g, y, *at) for g, y, at in zip(gradients[count:], forward.outputs[count:], layouts["output"])
-    ]
+    seeds = list(map(carried.get, range(count)))
+    seeds += [g and body.each_trip(g, y, at) for g, y, at in zip(gradients[count:], forward.outputs[count:], writing)]
     sliced = [edge for edge in edges if edge >= count]
-    found = body.differentiate(
-        View.of(forward), arguments, given, seeds, [*(arguments[i] for i in (*states, *sliced)), *captured]
-    )
+    wanted = [arguments[index] for index in (*states, *sliced)]
+    found = body.differentiate(View.of(forward), arguments, given, seeds, [*wanted, *captured])
+
     sliced = [edge for edge in sliced if arguments[edge] in found]
     sums = body.running_sums(found, captured)
     if not (states or sliced or sums):
         return []
-    results = [*(body.or_zeros(found, arguments[i]) for i in states), *(after for _, after in sums.values())]
-    results += [found[arguments[edge]] for edge in sliced]
-    needed = body.reads(results)
-    scanned = [entry for entry in scanned if entry[1] in needed] or scanned[:1]
-    graph = body.close([*carried.values(), *(before for before, _ in sums.values()), *(s[1] for s in scanned)], results)
-    starts = [gradients[i] or tangents.zeros_like(op, outputs[i]) for i in states]
-    starts += [tangents.zeros_like(op, value) for value in sums]
-    settings = {
-        "scan_input_axes": [axis for _, _, axis, _ in scanned],
-        "scan_input_directions": [direction for *_, direction in scanned],
-        "scan_output_axes": [layouts["input"][edge - count][0] for edge in sliced],
-        "scan_output_directions": [1 - layouts["input"][edge - count][1] for edge in sliced],
-    }
-    attributes = [ir.AttrGraph("body", graph), ir.AttrInt64("num_scan_inputs", len(scanned))]
-    attributes += [ir.AttrInt64s(name, values) for name, values in settings.items() if any(values)]
-    operands = [program.current(value) for value in (*starts, *(stack for stack, *_ in scanned))]
-    targets = [*(inputs[i] if i in edges else None for i in states), *sums, *(inputs[edge] for edge in sliced)]
-    return _terms(targets, op.node("", "Scan", operands, attributes, len(results)))
+    results = _carried_results(body, found, wanted[: len(states)], sums) + [found[arguments[edge]] for edge in sliced]
+    starts = _carried_starts(engine, carried, gradients, outputs, sums)
+    made = body.emit(starts, results, [reading[edge - count].reversed() for edge in sliced])
+    return _terms([*_carried_targets(inputs, states, edges, sums), *(inputs[edge] for edge in sliced)], made)
 
 
 def _loop(
@@ -151,17 +174,37 @@ def _loop(
     sums = body.running_sums(found, captured)
     if not (states or sums):
         return []
-    results = [*(body.or_zeros(found, value) for value in wanted), *(after for _, after in sums.values())]
+    results = _carried_results(body, found, wanted, sums)
     if draws and not body.reads(results).isdisjoint(replayed):
         raise Unknown("its body both draws random numbers and reads a carried sequence")
-    graph = body.close(
-        [counter, condition, *carried.values(), *(before for before, _ in sums.values())], [condition, *results]
-    )
-    starts = [gradients[i] or tangents.zeros_like(op, program.current(outputs[i])) for i in states]
-    starts += [tangents.zeros_like(op, value) for value in sums]
-    operands = [trips, op.tensor(True), *map(program.current, starts)]
-    targets = [*(inputs[i] if i in edges else None for i in states), *sums]
-    return _terms(targets, op.node("", "Loop", operands, [ir.AttrGraph("body", graph)], len(results)))
+    starts = _carried_starts(engine, carried, gradients, outputs, sums)
+    graph = body.close([counter, condition, *starts], [condition, *results])
+    operands = [trips, op.tensor(True), *map(program.current, starts.values())]
+    made = op.node("", "Loop", operands, [ir.AttrGraph("body", graph)], len(results))
+    return _terms(_carried_targets(inputs, states, edges, sums), made)
+
+
+# A backward Scan or Loop carries the gradient of each live state, and then the running sums.
+
+
+def _carried_starts(
+    engine: Engine, carried: dict[int, ir.Value], gradients: Gradients, outputs: list[ir.Value], sums: Sums
+) -> dict[ir.Value, ir.Value]:
+    """Each carried input of the backward body, with its value on the first trip."""
+    op, current = engine.op, engine.program.current
+    starts = {value: gradients[i] or tangents.zeros_like(op, current(outputs[i])) for i, value in carried.items()}
+    return starts | {before: tangents.zeros_like(op, value) for value, (before, _) in sums.items()}
+
+
+def _carried_results(body: Body, found: dict[ir.Value, ir.Value], states: list[ir.Value], sums: Sums) -> list[ir.Value]:
+    return [*(body.or_zeros(found, value) for value in states), *(after for _, after in sums.values())]
+
+
+def _carried_targets(
+    inputs: Sequence[ir.Value | None], states: list[int], edges: list[int], sums: Sums
+) -> list[ir.Value | None]:
+    """Whose gradient each carried value is at the end. A state may be live though its start does not vary."""
+    return [*(inputs[index] if index in edges else None for index in states), *sums]
 
 
 def _terms(targets: Sequence[ir.Value | None], results: Sequence[ir.Value]) -> Terms:
