@@ -6,7 +6,8 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -24,7 +25,8 @@ from rewriter.runtime.execution import CannotRun, Endless
 _Run = Callable[[Arrays], list[Any]]
 
 
-class Way(NamedTuple):
+@dataclass(frozen=True)
+class Way:
     floats: type[np.floating] | None = None
     """The type that every float32 and float64 tensor takes; None leaves them as they are."""
     reference: bool = False

@@ -12,6 +12,7 @@ from rewriter.engine.state import Engine
 from rewriter.ir import schemas
 from rewriter.ir.program import describe
 from rewriter.lang.rules import Rule
+from rewriter.runtime.kernels import NodeFailure
 
 RIGHT, BROKEN_FORWARD, WRONG_GRADIENT, UNVERIFIED = "right", "broken forward model", "wrong gradient", "unverified"
 
@@ -38,6 +39,10 @@ class Found(Exception):
         self.findings = findings
 
 
+class FailedToRun(Found):
+    """A node of the forward model refused its inputs, as it may if their sizes were guessed."""
+
+
 def model_node(engine: Engine, node: ir.Node) -> ir.Node:
     """The model's own node, for which this one may have been emitted."""
     return list(engine.origins[node].lineage())[-1].node if node in engine.origins else node
@@ -52,6 +57,10 @@ def place(engine: Engine, node: ir.Node) -> str:
 def broken_forward(engine: Engine, node: ir.Node, what: str, *details: str) -> Found:
     lines = [f"{place(engine, node)} {what}", *details]
     return Found(Findings(BROKEN_FORWARD, lines, [], describe(model_node(engine, node))))
+
+
+def failed_to_run(engine: Engine, failure: NodeFailure) -> FailedToRun:
+    return FailedToRun(broken_forward(engine, failure.node, "fails", str(failure)).findings)
 
 
 def wrong_gradient(

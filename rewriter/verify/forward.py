@@ -23,9 +23,11 @@ from rewriter.verify import feeds
 from rewriter.verify.findings import (
     BROKEN_FORWARD,
     UNVERIFIED,
+    FailedToRun,
     Findings,
     Found,
     broken_forward,
+    failed_to_run,
     model_node,
     place,
     wrong_gradient,
@@ -36,7 +38,6 @@ Originals = Mapping[ir.Node, Sequence[ir.Value | None]]
 """The model's nodes with their inputs, which a node loses when it is replaced."""
 _SAME_VALUE = 2e-3
 _DEEPEST_PATTERN = 4
-_FAILS = "fails"
 
 
 class Forward:
@@ -74,7 +75,7 @@ class Forward:
                     failure, furthest = found, len(self.values.known)
         assert failure is not None
         findings, shapes = failure.findings, [self.program.fact(value).shape or () for value in guessed]
-        if findings.lines[0].endswith(_FAILS) and not all(isinstance(size, int) for shape in shapes for size in shape):
+        if isinstance(failure, FailedToRun) and not all(isinstance(size, int) for shape in shapes for size in shape):
             findings.status = UNVERIFIED  # the sizes were guessed, so the model may well be sound
             findings.lines[0] = f"the forward model runs on no made-up input: {findings.lines[0]}"
         advice = "they may not suit the model, so give real ones with --data FILE.npz"
@@ -94,7 +95,7 @@ class Forward:
                 advice = "name its library with --custom-ops, or give it a decomposition in your rules"
                 lines = [f"onnxruntime cannot run {place(self.engine, failure.node)}; {advice}", str(failure)]
                 raise Found(Findings(UNVERIFIED, lines, [], describe(own))) from None
-            raise broken_forward(self.engine, failure.node, _FAILS, str(failure)) from None
+            raise failed_to_run(self.engine, failure) from None
         self._compare_rewrites()
         for start in self.starts:
             if not np.isfinite(flat(self.values[start])).all():

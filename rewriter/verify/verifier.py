@@ -7,7 +7,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -32,7 +32,15 @@ from rewriter.runtime.execution import CannotRun
 from rewriter.runtime.kernels import Kernel, NodeFailure, Values
 from rewriter.verify import feeds
 from rewriter.verify.directions import Outcome, Place, Plan, Walk, is_singular
-from rewriter.verify.findings import UNVERIFIED, Findings, Found, broken_forward, model_node, wrong_gradient
+from rewriter.verify.findings import (
+    UNVERIFIED,
+    Findings,
+    Found,
+    broken_forward,
+    failed_to_run,
+    model_node,
+    wrong_gradient,
+)
 from rewriter.verify.forward import Forward, Originals
 from rewriter.verify.slopes import flat, norm, precision, shaped
 
@@ -40,7 +48,13 @@ from rewriter.verify.slopes import flat, norm, precision, shaped
 _STRETCHES = (1.0, 1.0, 10.0, 0.1, 1.0)
 _DIRECTIONS = 2
 _SAME_RESULT = 1e-2
-_REFUSED = "onnxruntime refuses it"
+
+
+class _Problem(NamedTuple):
+    """What is amiss with a finished model."""
+
+    text: str
+    is_refusal: bool = False
 
 
 def verify(
@@ -271,7 +285,7 @@ class _Verifier:
         try:
             outputs = {value.name or "": values[value] for value in self.program.graph.outputs}
         except NodeFailure as failure:
-            raise broken_forward(self.engine, failure.node, "fails", str(failure)) from None
+            raise failed_to_run(self.engine, failure) from None
         gradients = {x.name or "": values[gradient] for x, gradient in job.gradients.items()}
         feed = {
             v.name or "": values[v] for v in self.program.graph.inputs if v in values.known or not v.is_initializer()
@@ -282,11 +296,11 @@ class _Verifier:
         largest = max((norm(flat(g)) / max(flat(g).size, 1) ** 0.5 for g in gradients.values()), default=0.0)
         wanted = outputs | {job.report.gradients[name]: gradient for name, gradient in gradients.items()}
 
-        def differing(model: ir.Model, optimise: bool) -> str:
+        def differing(model: ir.Model, optimise: bool) -> _Problem | None:
             try:
                 found = _run_stock(model, feed, values.libraries, optimise)
             except CannotRun as failure:
-                return f"{_REFUSED}: {failure}"
+                return _Problem(f"onnxruntime refuses it: {failure}", is_refusal=True)
             for name, array in wanted.items():
                 a, b = flat(found[name]), flat(array)
                 floor = (1e-4 * largest * (name not in outputs) + 1e-7 * (precision(found[name]) > 1e-6)) * b.size**0.5
@@ -294,14 +308,15 @@ class _Verifier:
                     a.size != b.size
                     or not norm((a - b)[np.isfinite(b)]) <= _SAME_RESULT * norm(b[np.isfinite(b)]) + floor
                 ):
-                    return f"its {name} differs from the value that was checked"
-            return ""
+                    return _Problem(f"its {name} differs from the value that was checked")
+            return None
 
-        if not (problem := differing(finished, optimise=True)):
+        if (found := differing(finished, optimise=True)) is None:
             return
+        problem = found.text
         if not differing(finished, optimise=False):
             return self.notes.append(f"only with onnxruntime's graph optimisations turned on, {problem}")
-        if problem.startswith(_REFUSED) and not self._runs_as_given(feed):
+        if found.is_refusal and not self._runs_as_given(feed):
             return self.notes.append(f"the finished model was not run, since the given one cannot be either; {problem}")
         rules = list(dict.fromkeys(firing.rule for firing in self.engine.trace[fired:] if firing.rule))
         if differing(self._finished_with([]), optimise=False):
