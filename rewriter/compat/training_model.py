@@ -16,7 +16,7 @@ import onnx_ir as ir
 from rewriter.compat import graphs
 from rewriter.compat.errors import TrainingError, as_training_error
 from rewriter.model.weights import STATISTIC
-from rewriter.pipeline.opening import open_job
+from rewriter.pipeline.passes import opened
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
 
@@ -65,7 +65,7 @@ def with_own_statistics(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[st
     off anew at each start, from the scale as trained by then, so that is done here, once for all artifacts.
     """
     with as_training_error():
-        others = open_job(ir.from_proto(model), Options(rules=tuple(graphs.RULES))).stored.others
+        others = opened(ir.from_proto(model), Options(rules=(graphs.RULES,))).stored.others
     found = {value.name or "": value.const_value for value, what in others.items() if what == STATISTIC}
     computed = {name for node in model.graph.node for name in node.output}
     split = {name: tensor.numpy() for name, tensor in found.items() if name in computed and tensor is not None}

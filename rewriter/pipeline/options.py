@@ -132,8 +132,8 @@ def normalised(key: str, value: Any) -> Any:
     try:
         if key not in (*_LISTS, "rules"):
             return os.fspath(value) if key in _TEXTS else value
-        whole = (Source, RuleSet, given.Parsed) if key == "rules" else ()
-        items = [value] if isinstance(value, (str, os.PathLike, *whole)) else value
+        whole: Any = (Source, RuleSet, given.Parsed) if key == "rules" else ()
+        items: Any = [value] if isinstance(value, (str, os.PathLike, *whole)) else value
         found: list[Any] = [item if isinstance(item, whole) else os.fspath(item) for item in items]
     except TypeError:
         wanted = {"rules": "a path, a RuleSet or a list of them"} | dict.fromkeys(

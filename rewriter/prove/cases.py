@@ -29,7 +29,7 @@ from rewriter.lang.settings import OWNERS
 from rewriter.pipeline import options, routing
 from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.options import Options
-from rewriter.runtime.execution import Arrays, is_float
+from rewriter.runtime.arrays import Arrays, is_float
 
 _OWN_SETTINGS = ("opset", "refused")
 _NOT_SETTINGS = ("rules", "settings", "state", "loss", "prediction", "wrt", "freeze", "stop")

@@ -15,8 +15,10 @@ from rewriter.lang.rules import Rule
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.passes import CLOSING, opened
 from rewriter.prove.cases import Setup
-from rewriter.runtime.execution import Arrays, CannotRun, Wide, run_stock
 from rewriter.transforms.phases import DECOMPOSE, POLICIES, PREPARE, UPGRADE
+from rewriter.runtime.arrays import Arrays
+from rewriter.runtime.execution import CannotRun, run_stock
+from rewriter.runtime.wide import Wide
 
 _OLDEST_RUN = 7
 
