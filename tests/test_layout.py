@@ -1,6 +1,7 @@
 """Imports run one way, and the light commands stay light."""
 
 import ast
+import collections
 import subprocess
 import sys
 import tomllib
@@ -30,6 +31,7 @@ IMPORTS = {
     "__init__": ["api", "tools", "training"],
     "__main__": ["cli"],
 }
+NAMED_TUPLE = collections.namedtuple("NAMED_TUPLE", [])  # `_replace` and `_fields` are public
 
 
 def allowed(package):
@@ -53,6 +55,25 @@ def test_each_package_imports_only_what_it_may_and_no_private_module():
                 assert parts and parts[0] in reach, f"{path} imports {'.'.join(parts)}"
             elif package != "__future__":
                 assert not any(part.startswith("_") for part in parts), f"{path} imports a private part of {package}"
+
+
+def foreign_privates(path):
+    """Each use of an underscore attribute of something other than `self` or `cls`."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        is_private = isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
+        if is_private and ast.unparse(node.value) not in ("self", "cls") and not hasattr(NAMED_TUPLE, node.attr):
+            yield node.attr, f"{path}:{node.lineno}"
+
+
+def test_training_keeps_out_of_other_objects_private_attributes():
+    def found(*packages):
+        paths = (path for package in packages for path in (ROOT / "rewriter" / package).rglob("*.py"))
+        return [use for path in paths for use in foreign_privates(path)]
+
+    assert found("training", "federated", "cli") == []
+    sources = [(ROOT / "rewriter" / "training" / name).read_text() for name in ("trainer.py", "learner.py")]
+    trainers = {node.attr for text in sources for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute)}
+    assert [place for name, place in found("compat") if name in trainers] == []
 
 
 def test_every_package_is_in_the_wheel():

@@ -14,7 +14,7 @@ from rewriter.base.diagnostics import RewriterError, RunError
 from rewriter.data import datasets
 from rewriter.federated import plan as plans
 from rewriter.federated.plan import Plan
-from rewriter.training.trainer import Trainer
+from rewriter.training.learner import Learner
 
 app = ClientApp()
 _log = logging.getLogger("flwr")
@@ -46,33 +46,37 @@ def local_round(request: RecordDict, context: Context) -> RecordDict:
     keywords = {**plan.keywords, "seed": seed}
     keywords |= {key: node[key] for key in ("rules", "provider", "threads") if key in node}
     try:
-        trainer = Trainer(str(node["model"]), **keywords)
-        if plans.fingerprint(str(node["model"]), plans.shared_tensors(trainer)) != config["fingerprint"]:
+        learner = Learner(str(node["model"]), **keywords)
+        if plans.fingerprint(str(node["model"]), plans.shared_tensors(learner)) != config["fingerprint"]:
             raise RunError(f"{node['model']} is not the server's model: its nodes or frozen weights differ")
-        plans.unpack(request.array_records["arrays"], trainer)
+        plans.unpack(request.array_records["arrays"], learner)
     except RewriterError as error:
         raise _Refusal(str(error)) from None
+    for warning in learner.report.warnings:
+        _log.warning("%s", warning)
 
     label = str(node["label"]) if "label" in node else None
-    dataset = datasets.read_for(trainer._graph.inputs, str(node["data"]), label, classes={"": plan.classes})
-    losses = _learn(trainer, dataset, plan, seed)
-    if not losses or not all(np.isfinite(array).all() for array in plans.shared_tensors(trainer).values()):
+    dataset = datasets.read_for(learner.inputs, str(node["data"]), label, classes={"": plan.classes})
+    losses = _learn(learner, dataset, plan, seed)
+    if not losses or not all(np.isfinite(array).all() for array in plans.shared_tensors(learner).values()):
         raise _Refusal("no batch gave a finite loss and finite weights; look for NaN in this node's data, or lower lr")
     metrics = MetricRecord({"loss": float(np.mean(losses)), plans.WEIGHT: dataset.rows})
-    reply = RecordDict({"arrays": plans.packed(trainer), "metrics": metrics})
+    reply = RecordDict({"arrays": plans.packed(learner), "metrics": metrics})
     if dataset.layout:  # columns fill the input by position, so the server checks that they mean the same everywhere
         reply[plans.LAYOUT] = ConfigRecord({"digest": hashlib.sha256(repr(dataset.layout).encode()).hexdigest()})
     return reply
 
 
-def _learn(trainer: Trainer, dataset: datasets.Dataset, plan: Plan, seed: int) -> list[float]:
+def _learn(learner: Learner, dataset: datasets.Dataset, plan: Plan, seed: int) -> list[float]:
     """The loss of each batch that counted. A model of a fixed batch size takes a larger batch in several parts."""
     size, losses = dataset.fixed or plan.batch_size, []
-    trainer._accumulate *= max(1, plan.batch_size // size)
+    learner.accumulate *= max(1, plan.batch_size // size)
     for epoch in range(plan.local_epochs):
         for batch in dataset.batches(size, datasets.shuffled(dataset.rows, seed, epoch)):
-            skipped, loss = trainer.skipped, trainer.step(batch)
-            if trainer.skipped == skipped:
+            loss, _, skipped = learner.step(batch)
+            if skipped:
+                _log.warning("%s", skipped)
+            else:
                 losses.append(loss)
-    trainer.update()  # what `accumulate` has left over
+    learner.update()  # what `accumulate` has left over
     return losses

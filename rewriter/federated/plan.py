@@ -17,8 +17,8 @@ from rewriter.data.tables import class_word
 from rewriter.io import loading, tensors
 from rewriter.ir.program import all_nodes
 from rewriter.pipeline.options import Options
+from rewriter.training.learner import Learner
 from rewriter.training.schedule import whole_number
-from rewriter.training.trainer import Trainer
 
 WEIGHT = "num-examples"
 """The metric by which Flower weights the average."""
@@ -48,7 +48,7 @@ class Plan:
     classes: Sequence[str] = ()
     """The words in the nodes' label columns, in the order of their numbers."""
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """For the Trainer."""
+    """For the Learner."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Plan:
@@ -79,17 +79,17 @@ class Plan:
         return plan
 
 
-def shared_tensors(trainer: Trainer) -> dict[str, np.ndarray]:
+def shared_tensors(learner: Learner) -> dict[str, np.ndarray]:
     """Frozen weights and the optimizer's state never travel."""
-    return trainer.weights() | trainer.statistics()
+    return learner.weights.arrays() | learner.statistics.arrays()
 
 
-def packed(trainer: Trainer) -> ArrayRecord:
-    return ArrayRecord({name: Array(array) for name, array in shared_tensors(trainer).items()})
+def packed(learner: Learner) -> ArrayRecord:
+    return ArrayRecord({name: Array(array) for name, array in shared_tensors(learner).items()})
 
 
-def unpack(record: ArrayRecord, trainer: Trainer) -> None:
-    trainer.assign({name: array.numpy() for name, array in record.items()})
+def unpack(record: ArrayRecord, learner: Learner) -> None:
+    learner.assign({name: array.numpy() for name, array in record.items()})
 
 
 def fingerprint(path: str, shared: Collection[str]) -> str:

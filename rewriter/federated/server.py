@@ -15,7 +15,8 @@ from rewriter.base import files
 from rewriter.base.diagnostics import RunError, counted, listed
 from rewriter.federated import plan as plans
 from rewriter.federated.plan import Plan
-from rewriter.training.trainer import Trainer
+from rewriter.training import storage
+from rewriter.training.learner import Learner
 
 app = ServerApp()
 _log = logging.getLogger("flwr")
@@ -24,10 +25,10 @@ _log = logging.getLogger("flwr")
 class _Exporting(FedAvg):
     """The average is Flower's. This adds the quorum, the check of layouts, and the export."""
 
-    def __init__(self, plan: Plan, trainer: Trainer) -> None:
+    def __init__(self, plan: Plan, learner: Learner) -> None:
         least = plan.min_nodes
         super().__init__(fraction_evaluate=0, min_train_nodes=least, min_available_nodes=least)
-        self.plan, self.trainer = plan, trainer
+        self.plan, self.learner = plan, learner
         self.layout: object = None
 
     def _alike(self, replies: list[Message], title: str) -> list[Message]:
@@ -54,8 +55,8 @@ class _Exporting(FedAvg):
         if arrays is None or metrics is None or count < self.plan.min_nodes:
             _log.warning("%s", f"{title}: left out, since {count} replied and min-nodes is {self.plan.min_nodes}")
             return None, None
-        plans.unpack(arrays, self.trainer)
-        self.trainer.export(self.plan.output)
+        plans.unpack(arrays, self.learner)
+        storage.export_model(self.learner, self.plan.output)
         _log.info("%s", f"{title}: loss {metrics['loss']:.4f} on {counted(count, 'node')}; wrote {self.plan.output}")
         return arrays, metrics
 
@@ -63,11 +64,13 @@ class _Exporting(FedAvg):
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     plan = Plan.of(context.run_config)
-    trainer = Trainer(plan.model, **plan.keywords)
+    learner = Learner(plan.model, **plan.keywords)
     files.check_writable(plan.output, [plan.model])
-    config = ConfigRecord({"fingerprint": plans.fingerprint(plan.model, plans.shared_tensors(trainer))})
+    for warning in learner.report.warnings:
+        _log.warning("%s", warning)
+    config = ConfigRecord({"fingerprint": plans.fingerprint(plan.model, plans.shared_tensors(learner))})
     _wait_for_nodes(grid, plan)
-    result = _Exporting(plan, trainer).start(grid, plans.packed(trainer), plan.rounds, plan.timeout, config)
+    result = _Exporting(plan, learner).start(grid, plans.packed(learner), plan.rounds, plan.timeout, config)
     if not result.train_metrics_clientapp:
         raise RunError(f"no round had enough replies, so {plan.output} was not written; see the errors above")
 

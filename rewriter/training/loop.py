@@ -8,7 +8,6 @@ import math
 import signal
 import threading
 import time
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -18,11 +17,11 @@ from rewriter.base import progress
 from rewriter.base.diagnostics import RunError, counted
 from rewriter.data import datasets
 from rewriter.data.datasets import Dataset
-from rewriter.training import curves
+from rewriter.training import curves, storage
 from rewriter.training.curves import Epoch
-from rewriter.training.plan import Course, Plan, Say, open_trainer, spare_old_checkpoint
+from rewriter.training.learner import Learner
+from rewriter.training.plan import Course, Plan, Say, open_learner, spare_old_checkpoint
 from rewriter.training.schedule import Schedule
-from rewriter.training.trainer import Trainer
 
 SAVE_EVERY = 120.0  # seconds
 _EPOCHS, _BATCH_SIZE, _MOST_WARNINGS = 10, 32, 3
@@ -43,14 +42,13 @@ class Position:
 def train(plan: Plan, say: Say) -> None:
     if plan.plot:
         curves.check_plot(plan.plot)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the summary has them
-        trainer, course = open_trainer(plan, say)
-    Run(plan, trainer, course, say).complete()
+    learner, course = open_learner(plan, say)
+    Run(plan, learner, course, say).complete()
 
 
 class Run:
-    def __init__(self, plan: Plan, trainer: Trainer, course: Course, say: Say) -> None:
-        self.plan, self.trainer, self.say, self.seed = plan, trainer, say, trainer._options.seed or 0
+    def __init__(self, plan: Plan, learner: Learner, course: Course, say: Say) -> None:
+        self.plan, self.learner, self.say, self.seed = plan, learner, say, learner.options.seed or 0
         self.data, self.held_out = self._read(course)
         self.course = course = dataclasses.replace(
             course,
@@ -67,10 +65,10 @@ class Run:
                 f"the model takes batches of exactly {self.size}, so --batch-size must be a multiple of that, "
                 f"not {wanted}; or export the model with a symbolic batch size"
             )
-        trainer._accumulate = (course.accumulate or 1) * wanted // self.size
-        updates = math.ceil(len(self.data.parts(self.size)) / trainer._accumulate)
-        trainer._schedule = Schedule(course.warmup or 0, course.decay, updates * self.epochs)
-        self.digest, saved = self.data.digest(), trainer._progress
+        learner.accumulate = (course.accumulate or 1) * wanted // self.size
+        updates = math.ceil(len(self.data.parts(self.size)) / learner.accumulate)
+        learner.schedule = Schedule(course.warmup or 0, course.decay, updates * self.epochs)
+        self.digest, saved = self.data.digest(), learner.progress
         if saved.get("data", self.digest) != self.digest:
             raise RunError(
                 f"the run in the checkpoint {plan.checkpoint} was begun on other data than {plan.data}; to go on with "
@@ -81,10 +79,10 @@ class Run:
         self._saved_at, self._warnings = time.monotonic(), 0
 
     def _read(self, course: Course) -> tuple[Dataset, Dataset | None]:
-        found = datasets.read_for(self.trainer._graph.inputs, self.plan.data, course.label, course.decimal)
+        found = datasets.read_for(self.learner.inputs, self.plan.data, course.label, course.decimal)
         if isinstance(course.validation, str):
             held_out = datasets.read_for(
-                self.trainer._graph.inputs, course.validation, course.label, course.decimal, found.classes
+                self.learner.inputs, course.validation, course.label, course.decimal, found.classes
             )
             if found.layout and held_out.layout and found.layout != held_out.layout:
                 raise RunError(
@@ -97,7 +95,7 @@ class Run:
     def complete(self) -> None:
         plan, history = self.plan, self.position.history
         self._introduce()
-        if self.trainer._reader is None:
+        if self.learner.reader is None:
             spare_old_checkpoint(plan.checkpoint, self.say)
         if self.held_out is not None and not history and not self.position.batches:
             self.say("before", _validation_text(*self._validate()))
@@ -108,7 +106,7 @@ class Run:
                 if not advised and (advised := bool(advice := curves.advice(history, self._classes()))):
                     self.say("warning", advice or "")
         curves.write_log(history, plan.log)
-        self.trainer.export(plan.output)
+        storage.export_model(self.learner, plan.output)
         if plan.plot:
             curves.plot(history, plan.plot)
         if skipped := sum(entry.skipped for entry in history):
@@ -116,12 +114,12 @@ class Run:
         self.say("wrote", ", ".join(filter(None, [plan.output, plan.checkpoint, plan.log, plan.plot])))
 
     def _introduce(self) -> None:
-        trainer, position, left = self.trainer, self.position, self.data.rows % self.size
-        for warning in trainer.report.warnings:
+        learner, position, left = self.learner, self.position, self.data.rows % self.size
+        for warning in learner.report.warnings:
             self.say("warning", warning)
-        self.say("", str(dataclasses.replace(trainer.report, added_inputs=[])))
+        self.say("", str(dataclasses.replace(learner.report, added_inputs=[])))
         aside = f", and {self.held_out.rows:,} for validation" if self.held_out else ""
-        several = f", {trainer._accumulate} to an update" if trainer._accumulate > 1 else ""
+        several = f", {learner.accumulate} to an update" if learner.accumulate > 1 else ""
         self.say(
             "data", f"{counted(self.data.rows, 'row')} in batches of {min(self.size, self.data.rows)}{several}{aside}"
         )
@@ -129,13 +127,13 @@ class Run:
             self.say("note", note)
         if self.data.fixed and left:
             self.say("note", f"the model's batch size is fixed, so each epoch leaves out {counted(left, 'row')}")
-        self.say("schedule", f"{counted(self.epochs, 'epoch')}, seed {self.seed}, rate: {trainer._schedule}")
-        if trainer._reader is not None:
+        self.say("schedule", f"{counted(self.epochs, 'epoch')}, seed {self.seed}, rate: {learner.schedule}")
+        if learner.reader is not None:
             more = f"{position.batches:,} more batch{'es' * (position.batches != 1)}"
             self.say("resumed", f"after {counted(len(position.history), 'epoch')} and {more}")
 
     def _epoch(self, interrupted: threading.Event) -> None:
-        trainer, position, number = self.trainer, self.position, len(self.position.history) + 1
+        learner, position, number = self.learner, self.position, len(self.position.history) + 1
         parts = self.data.parts(self.size, datasets.shuffled(self.data.rows, self.seed, number))
         with progress.meter(f"epoch {number}/{self.epochs}", len(parts), "batch") as advance:
             advance(position.batches)
@@ -152,11 +150,11 @@ class Run:
                 f"no batch of epoch {number} had a finite loss and gradient, so nothing is exported; "
                 "look for NaN in the data, or start anew with a lower --lr"
             )
-        trainer.update()
-        rate = trainer.lr * trainer._schedule.factor(max(trainer.steps - 1, 0))
+        learner.update()
+        rate = learner.lr * learner.schedule.factor(max(learner.steps - 1, 0))
         held = self._validate() if self.held_out else (None, None)
         entry = Epoch(
-            number, trainer.steps, position.loss_sum / position.rows, held[0], held[1], rate, position.skipped
+            number, learner.steps, position.loss_sum / position.rows, held[0], held[1], rate, position.skipped
         )
         position.history.append(entry)
         self.position = Position(position.history)
@@ -166,28 +164,27 @@ class Run:
         self.say(f"epoch {number}", ", ".join(filter(None, texts)))
 
     def _step(self, part: np.ndarray) -> None:
-        position, skipped = self.position, self.trainer.skipped
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            loss = self.trainer.step(self.data.batch(part))
+        position = self.position
+        loss, _, skipped = self.learner.step(self.data.batch(part))
         position.batches += 1
-        if self.trainer.skipped == skipped:
+        if not skipped:
             position.loss_sum, position.rows = position.loss_sum + loss * len(part), position.rows + len(part)
             return
         position.skipped, self._warnings = position.skipped + 1, self._warnings + 1
-        if caught and self._warnings <= _MOST_WARNINGS:
-            self.say("warning", str(caught[-1].message))
+        if self._warnings <= _MOST_WARNINGS:
+            self.say("warning", skipped)
 
     def _save(self) -> None:
-        self.trainer._progress = {**vars(self.position), "course": vars(self.course), "data": self.digest}
-        self.trainer.save(self.plan.checkpoint)
+        self.learner.progress = {**vars(self.position), "course": vars(self.course), "data": self.digest}
+        storage.save(self.learner, self.plan.checkpoint)
         self._saved_at = time.monotonic()
 
     def _validate(self) -> tuple[float, float | None]:
         assert self.held_out is not None
-        trainer, total, rows, hits = self.trainer, 0.0, 0, []
+        learner, total, rows, hits = self.learner, 0.0, 0, []
         for part in self.held_out.parts(self.size):
-            outputs = trainer.predict(batch := self.held_out.batch(part))
-            loss = float(outputs.pop(trainer.report.loss or "").sum(dtype=np.float64))
+            outputs = learner.predict(batch := self.held_out.batch(part))
+            loss = float(outputs.pop(learner.report.loss or "").sum(dtype=np.float64))
             if math.isfinite(loss):
                 total, rows = total + loss * len(part), rows + len(part)
             hits.append(self._hits(batch, outputs))
@@ -196,9 +193,9 @@ class Run:
 
     def _hits(self, batch: datasets.Arrays, outputs: datasets.Arrays) -> np.ndarray:
         """Whether each row's highest score is at its label, where the model has just one row of scores for each."""
-        options = self.trainer._options
+        options = self.learner.options
         scores = [outputs[name] for name in options.prediction or outputs if name in outputs]
-        for spec in self.trainer._graph.inputs:
+        for spec in self.learner.inputs:
             for bounds in (bounds for bounds in spec.bounds if bounds.what == "classes"):
                 labels = batch[spec.name]
                 fitting = [array for array in scores if array.shape == (*labels.shape, bounds.high + 1)]
@@ -207,7 +204,7 @@ class Run:
         return np.zeros(0, bool)
 
     def _classes(self) -> int | None:
-        limits = [b.high for spec in self.trainer._graph.inputs for b in spec.bounds if b.what != "indices"]
+        limits = [b.high for spec in self.learner.inputs for b in spec.bounds if b.what != "indices"]
         return int(limits[0]) + 1 if len(limits) == 1 and 0 < limits[0] < math.inf else None
 
 

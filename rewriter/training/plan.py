@@ -1,4 +1,4 @@
-"""What `rewriter train` is asked to do, and the trainer for it: a new one, or the one in a checkpoint."""
+"""What `rewriter train` is asked to do, and the learner for it: a new one, or the one in a checkpoint."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from rewriter.base import files
 from rewriter.base.diagnostics import OptionError, RewriterError
 from rewriter.io import loading, saving, tensor_files
 from rewriter.lang.files import read_sources
-from rewriter.pipeline.options import flag, normalised
-from rewriter.training import checkpoints
+from rewriter.pipeline.options import Options, flag, normalised
+from rewriter.training import checkpoints, storage
+from rewriter.training.learner import Learner
 from rewriter.training.schedule import whole_number
-from rewriter.training.trainer import Trainer
 
 Say = Callable[[str, str], None]
 """Takes a label, such as "warning", and a text."""
@@ -62,7 +62,7 @@ class Plan:
     runtime: dict[str, Any] = field(default_factory=dict)
 
 
-def open_trainer(plan: Plan, say: Say) -> tuple[Trainer, Course]:
+def open_learner(plan: Plan, say: Say) -> tuple[Learner, Course]:
     """Each file that will be written is checked first, so that no training is done in vain."""
     model = loading.load(plan.model)
     held_out = [plan.course.validation] if isinstance(plan.course.validation, str) else []
@@ -76,36 +76,46 @@ def open_trainer(plan: Plan, say: Say) -> tuple[Trainer, Course]:
     if plan.resume and os.path.exists(plan.checkpoint):
         reader = checkpoints.Reader(plan.checkpoint)
         checkpoints.check_model(reader.checkpoint, model, plan.checkpoint)
-        return _resumed(plan, Trainer._resumed(reader, model, **plan.runtime), say)
+        learner = Learner(model, **storage.saved_keywords(reader), **plan.runtime)
+        storage.restore(learner, reader)
+        return learner, _resumed_course(plan, learner, say)
     if plan.resume:
         say("warning", f"there is no checkpoint {plan.checkpoint} to resume, so training starts from the beginning")
-    trainer = Trainer(model, **plan.runtime, **plan.keywords)
-    trainer._model_name = os.path.basename(plan.model)
-    return trainer, plan.course
+    learner = Learner(model, **plan.runtime, **plan.keywords)
+    learner.model_name = os.path.basename(plan.model)
+    return learner, plan.course
 
 
-def _resumed(plan: Plan, trainer: Trainer, say: Say) -> tuple[Trainer, Course]:
-    """A flag that is left out keeps its saved value. Only --epochs and --lr may differ from it."""
-    saved = {**vars(trainer._options), **trainer._progress.get("course", {})}
-    saved |= {"seed": saved["seed"] or 0, "rules": [source.text for source in saved["rules"]]}
-    given = {key: normalised(key, value) for key, value in plan.keywords.items()}
+def _changed_options(keywords: dict[str, Any], options: Options) -> dict[str, Any]:
+    """Those of the given keywords that differ from the saved options, each with its saved value."""
+    saved = vars(options) | {"seed": options.seed or 0, "rules": [source.text for source in options.rules]}
+    given = {key: normalised(key, value) for key, value in keywords.items()}
     if "rules" in given:
         given["rules"] = [source.text for source in read_sources(given["rules"])]
+    return {key: saved[key] for key, value in given.items() if saved.get(key, value) != value}
+
+
+def _resumed_course(plan: Plan, learner: Learner, say: Say) -> Course:
+    """A flag that is left out keeps its saved value. Only --epochs and --lr may differ from it."""
+    saved, changed = learner.progress.get("course", {}), _changed_options(plan.keywords, learner.options)
     course = {key: value for key, value in dataclasses.asdict(plan.course).items() if value is not None}
-    for key, value in {**given, **course}.items():
+    for key, value in course.items():
         names_data = key in ("label", "decimal") or (key == "validation" and isinstance(value, str))
-        if key not in ("epochs", "lr") and not names_data and saved.get(key, value) != value:
-            before = f"without {flag(key)}" if saved[key] in (None, (), [], False) else f"with {flag(key)} {saved[key]}"
+        if not names_data and saved.get(key, value) != value:
+            changed[key] = saved[key]
+    for key, value in changed.items():
+        if key not in ("epochs", "lr"):
+            before = f"without {flag(key)}" if value in (None, (), [], False) else f"with {flag(key)} {value}"
             before = "with other rules" if key == "rules" else before
             raise OptionError(
                 f"the run in the checkpoint {plan.checkpoint} was begun {before}; "
                 f"leave out {flag(key)} to go on with it, or leave out --resume to start anew"
             )
-    if given.get("lr", trainer.lr) != trainer.lr:
-        say("note", f"the learning rate changes from {trainer.lr:g} to {given['lr']:g}")
-        trainer.lr = trainer.report.learning_rate = given["lr"]
-    own = {"accumulate": trainer._accumulate, "warmup": trainer._schedule.warmup, "decay": trainer._schedule.decay}
-    return trainer, Course(**{**(trainer._progress.get("course") or own), **course})
+    if (rate := normalised("lr", plan.keywords.get("lr", learner.lr))) != learner.lr:
+        say("note", f"the learning rate changes from {learner.lr:g} to {rate:g}")
+        learner.lr = learner.report.learning_rate = rate
+    own = {"accumulate": learner.accumulate, "warmup": learner.schedule.warmup, "decay": learner.schedule.decay}
+    return Course(**{**(saved or own), **course})
 
 
 def spare_old_checkpoint(path: str, say: Say) -> None:

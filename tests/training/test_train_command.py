@@ -14,7 +14,8 @@ from support import ROOT, command, normal, run
 from training_support import assert_same, batch, classifier, dropout_classifier, normalised_classifier, stored, trainer
 
 from rewriter import Trainer
-from rewriter.training import curves, loop
+from rewriter.training import curves, loop, storage
+from rewriter.training.learner import Learner
 
 FLAGS = ["--loss-fn", "cross_entropy", "--lr", "0.05", "--batch-size", "16", "--threads", "1"]
 
@@ -78,13 +79,13 @@ def test_a_finished_run_goes_on_for_more_epochs_with_its_own_flags():
 
 def interrupted(monkeypatch, at, *flags):
     def step(self, given):
-        if self._batches == at:
+        if self.batches == at:
             signal.raise_signal(signal.SIGINT)
         return original(self, given)
 
-    original = Trainer.step
+    original = Learner.step
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", step)
+        patch.setattr(Learner, "step", step)
         return train(*flags)
 
 
@@ -120,7 +121,7 @@ def test_kills_while_saving_lose_nothing():
 def test_a_long_epoch_is_saved_on_the_way(monkeypatch):
     saves = []
     monkeypatch.setattr(loop, "SAVE_EVERY", -1)
-    monkeypatch.setattr(Trainer, "save", lambda self, path: saves.append(self.steps))
+    monkeypatch.setattr(storage, "save", lambda learner, path: saves.append(learner.steps))
     train("--epochs", "1")
     assert saves == list(range(8))
 

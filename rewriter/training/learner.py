@@ -1,0 +1,283 @@
+"""`Learner`: a model, its optimizer and their state, a batch at a time.
+
+It does the work for `Trainer`, `rewriter train` and the Flower apps. It is no public name, and gives no warnings.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from rewriter.base.diagnostics import OptionError, listed, suggestion
+from rewriter.data import batches
+from rewriter.io import loading, tensors
+from rewriter.lang.files import read_sources
+from rewriter.pipeline.options import Options
+from rewriter.pipeline.report import Report
+from rewriter.training import checkpoints, graphs
+from rewriter.training.runtime import Bank, Buffers, Runtime, Session, Wiring
+from rewriter.training.schedule import Schedule, whole_number
+
+Batch = Mapping[str, Any]
+Arrays = dict[str, np.ndarray]
+
+
+class Outcome(NamedTuple):
+    """What came of one batch."""
+
+    loss: float
+    outputs: Arrays
+    skipped: str | None
+    """Why the batch changed nothing, if so."""
+
+
+class Part(NamedTuple):
+    """One kind of state, and the bank that holds it."""
+
+    bank: Bank
+    names: Iterable[str]
+
+    def tensors(self) -> dict[str, Any]:
+        """They hold only until the next batch."""
+        return {name: self.bank.tensor(name) for name in self.names}
+
+    def arrays(self) -> Arrays:
+        return {name: self.bank.array(name) for name in self.names}
+
+
+class Learner:
+    """It takes the arguments of `Trainer`, whose methods say what those of the same names here do."""
+
+    def __init__(
+        self,
+        model: loading.ModelLike,
+        *,
+        accumulate: int = 1,
+        warmup: int = 0,
+        decay: str | None = None,
+        total_steps: int | None = None,
+        provider: Any = None,
+        threads: int | None = None,
+        session_options: Any = None,
+        **keywords: Any,
+    ) -> None:
+        options = Options.of(**{**keywords, "optimizer": keywords.get("optimizer") or "adam"})
+        if options.state:
+            raise OptionError("a Trainer keeps its state itself; leave `state` out, and call save(path)")
+        self.options = dataclasses.replace(options, rules=tuple(read_sources(options.rules)))
+        self.accumulate = whole_number("accumulate", accumulate, 1)
+        self.schedule = Schedule(warmup, decay, total_steps)
+        self._runtime = runtime = Runtime(provider, threads, session_options)
+        self.model = loading.load(model)
+        self.model_name = os.path.basename(model) if isinstance(model, str | os.PathLike) else None
+        self._graph = graph = graphs.gradient_graph(self.model, self.options)
+        self._weights = {name: name for name in graph.report.wrt}
+        start = {name: graph.start.pop(name) for name in self._weights}
+        zeros = {name: tensors.filled(tensor.shape, tensor.dtype) for name, tensor in start.items()}
+        self._sum, self._fresh = Bank(runtime, zeros), Bank(runtime, zeros)
+        self._update = update = graphs.update_graph(self._sum.kinds, self.options)
+        self._rate_type = update.start.pop(update.report.rate_input or "").dtype.numpy()
+        self._slots = {name: name for name in update.start}
+        self._trained, self._statistics = Bank(runtime, start | update.start), Bank(runtime, graph.start)
+        self._backward, self._optimizer = Session(runtime, graph.model), Session(runtime, update.model)
+        self._evaluators: dict[bool, tuple[graphs.Graph, Session]] = {}
+        self.weights, self.slots = Part(self._trained, self._weights), Part(self._trained, self._slots)
+        self.statistics, self.sums = Part(self._statistics, self._statistics.kinds), Part(self._sum, self._weights)
+        self.inputs = graph.inputs
+        """What a batch gives."""
+        self.lr = float(update.report.learning_rate or 0)
+        self.steps = self.batches = self.skipped = 0
+        self.pending = 0
+        """The batches in the sum of gradients."""
+        self.progress: dict[str, Any] = {}
+        """Where `rewriter train` is in its data."""
+        self.reader: checkpoints.Reader | None = None
+        """The checkpoint that this was resumed from."""
+        self.report: Report = dataclasses.replace(
+            graph.report, optimizer=update.report.optimizer, learning_rate=self.lr, gradients={}, updates={}
+        )
+
+    # ---- Training
+
+    def step(self, batch: Batch) -> Outcome:
+        outcome = self.backward(batch)
+        if self.is_due:
+            self.update()
+        return outcome
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the sum has all the batches of an update."""
+        return self.pending >= self.accumulate
+
+    def backward(self, batch: Batch, with_outputs: bool = False) -> Outcome:
+        fetch = list(dict.fromkeys([self._loss, *(self._graph.outputs if with_outputs else ())]))
+        target = self._unused.current()
+        witness, *results = self._run_backward(batch, target, [self._graph.witness, *fetch])
+        loss, outputs = float(results[0].sum(dtype=np.float64)), dict(zip(fetch, results))
+        self.batches += 1
+        if not (np.isfinite(results[0]).all() and math.isfinite(witness)):
+            self.skipped += 1
+            return Outcome(loss, outputs, self._why_skipped(batch, results[0], target))
+        if self.pending:
+            reads = [self._numbered("a", self._sum.current()), self._numbered("b", target)]
+            self._adder.run({}, reads, [self._numbered("result", self._sum.spare())])
+            self._sum.flip()
+        self._statistics.flip()
+        self.pending += 1
+        return Outcome(loss, outputs, None)
+
+    def update(self, *, mean: bool = True, keep: bool = False) -> None:
+        if not self.pending:
+            return
+        gradients, report = self._sum.current(), self._update.report
+        if mean and self.pending > 1:
+            gradients, factor = self._sum.spare(), {"factor": np.array(1 / self.pending)}
+            self._scaler.run(factor, [self._numbered("a", self._sum.current())], [self._numbered("result", gradients)])
+        rate = np.array(self.lr * self.schedule.factor(self.steps), self._rate_type)
+        now, spare = self._trained.current(), self._trained.spare()
+        reads = [Wiring(now, self._weights), Wiring(now, self._slots), Wiring(gradients, self._gradient_inputs)]
+        self._optimizer.run({report.rate_input or "": rate}, reads, [Wiring(spare, self._next_outputs)])
+        for name in self._constant_slots:
+            spare[name].update_inplace(now[name].numpy())
+        self._trained.flip()
+        self.steps, self.pending = self.steps + 1, self.pending * keep
+
+    def discard(self) -> None:
+        self.pending = 0
+
+    def _run_backward(self, batch: Batch, target: Buffers, fetch: list[str]) -> list[np.ndarray]:
+        feed, statistics = batches.checked(self._graph.inputs, batch), self._statistics
+        # Each batch has a seed of its own, so a resumed run draws the same Dropout masks as an unbroken one.
+        onnxruntime.set_seed(zlib.crc32(f"{self.options.seed or 0} {self.batches}".encode()))
+        reads = [Wiring(self._trained.current(), self._weights), Wiring(statistics.current(), self._statistic_inputs)]
+        writes = [Wiring(target, self._gradient_outputs), Wiring(statistics.spare(), self._statistic_outputs)]
+        return self._backward.run(feed, reads, writes, fetch)
+
+    def _why_skipped(self, batch: Batch, loss: np.ndarray, gradients: Buffers) -> str:
+        def spoilt(arrays: Iterable[tuple[str, Any]]) -> str:
+            with np.errstate(all="ignore"):
+                return listed([name for name, array in arrays if not np.isfinite(np.square(array).sum())])
+
+        feed = batches.checked(self._graph.inputs, batch)
+        if not np.isfinite(loss).all():
+            cause = f"its loss is {loss.sum()}, which is not finite"
+        elif names := spoilt((name, buffer.numpy()) for name, buffer in gradients.items()):
+            cause = f"the gradient of {names} is not finite, or too large to square"
+        else:
+            cause = "it makes a running statistic not finite"
+        names = listed([name for name, array in feed.items() if not np.isfinite(array).all()])
+        hint = f"there is NaN or inf in {names}" if names else "if this goes on, lower --lr or use --clip-norm"
+        return f"batch {self.batches} was skipped and changed nothing: {cause}; {hint}"
+
+    # ---- Asking
+
+    def gradients(self, batch: Batch) -> Arrays:
+        self._run_backward(batch, self._unused.current(), [])
+        return {name: self._unused.array(name) for name in self._weights}
+
+    def accumulated(self) -> Arrays:
+        if self.pending:
+            return self.sums.arrays()
+        return {name: np.zeros(kind.shape, kind.dtype.numpy()) for name, kind in self._sum.kinds.items()}  # type: ignore
+
+    def evaluate(self, batch: Batch) -> float:
+        return float(self._forward(batch, True, [self._loss])[self._loss].sum(dtype=np.float64))
+
+    def predict(self, batch: Batch) -> Arrays:
+        labels = self.report.added_inputs
+        return self._forward(batch, not labels or (isinstance(batch, Mapping) and any(n in batch for n in labels)))
+
+    def _forward(self, batch: Batch, with_loss: bool, fetch: list[str] | None = None) -> Arrays:
+        if with_loss not in self._evaluators:
+            state = [*self._weights, *self._statistics.kinds]
+            graph = graphs.evaluation_graph(self.model, self.options, state, with_loss)
+            graph.start = dict.fromkeys(graph.start)
+            self._evaluators[with_loss] = graph, Session(self._runtime, graph.model)
+        graph, session = self._evaluators[with_loss]
+        reads = [
+            Wiring(bank.current(), {name: name for name in names if name in graph.start})
+            for bank, names in ((self._trained, self._weights), (self._statistics, self._statistic_inputs))
+        ]
+        fetch = fetch or graph.outputs
+        return dict(zip(fetch, session.run(batches.checked(graph.inputs, batch), reads, (), fetch)))
+
+    # ---- State
+
+    def set_steps(self, count: int) -> None:
+        """The optimizer's own counter follows."""
+        self.steps = whole_number("steps", count, 0)
+        if "step" in self._slots:
+            self.assign({"step": self.steps})
+
+    def assign(self, arrays: Mapping[str, Any], *, gradients: Mapping[str, Any] | None = None) -> None:
+        wanted = [(self._statistics if n in self._statistics.kinds else self._trained, n, a) for n, a in arrays.items()]
+        if gradients is not None:
+            zeros = {name: np.zeros((), kind.dtype.numpy()) for name, kind in self._sum.kinds.items() if kind.dtype}
+            blank = {name: np.broadcast_to(zero, self._sum.kinds[name].shape or ()) for name, zero in zeros.items()}
+            wanted += [(self._sum, name, given) for name, given in {**blank, **gradients}.items()]
+        changes = []
+        for bank, name, given in wanted:
+            if (kind := bank.kinds.get(name)) is None or kind.dtype is None:
+                hint = suggestion(str(name), [*self._trained.kinds, *self._statistics.kinds])
+                raise OptionError(f"this trainer has no weight, statistic or state {name!r}; {hint}".rstrip("; "))
+            array = batches.checked([batches.Input(name, kind.dtype.numpy(), kind.shape)], {name: given})[name]
+            changes.append((bank, name, ir.Tensor(array.copy())))
+        for bank, name, tensor in changes:
+            bank.put(name, tensor)
+        self.pending = self.pending if gradients is None else 1
+
+    # ---- Which buffer each input and output uses
+
+    @property
+    def _loss(self) -> str:
+        return self.report.loss or ""
+
+    @property
+    def _unused(self) -> Bank:
+        """Where a gradient can go without harm to the sum."""
+        return self._fresh if self.pending else self._sum
+
+    @functools.cached_property
+    def _gradient_outputs(self) -> dict[str, str]:
+        return {output: name for name, output in self._graph.report.gradients.items()}
+
+    @functools.cached_property
+    def _gradient_inputs(self) -> dict[str, str]:
+        return {given: name for name, given in self._update.report.gradients.items()}
+
+    @functools.cached_property
+    def _statistic_inputs(self) -> dict[str, str]:
+        return {name: name for name in self._statistics.kinds}
+
+    @functools.cached_property
+    def _statistic_outputs(self) -> dict[str, str]:
+        return {self._graph.report.updates[name]: name for name in self._statistics.kinds}
+
+    @functools.cached_property
+    def _next_outputs(self) -> dict[str, str]:
+        return {output: name for name, output in self._update.report.updates.items()}
+
+    @functools.cached_property
+    def _constant_slots(self) -> list[str]:
+        return [name for name in self._slots if name not in self._update.report.updates]
+
+    @functools.cached_property
+    def _adder(self) -> Session:
+        return Session(self._runtime, graphs.sum_graph(self._sum.kinds, scaled=False))
+
+    @functools.cached_property
+    def _scaler(self) -> Session:
+        return Session(self._runtime, graphs.sum_graph(self._sum.kinds, scaled=True))
+
+    def _numbered(self, prefix: str, buffers: Buffers) -> Wiring:
+        return Wiring(buffers, {f"{prefix}{index}": name for index, name in enumerate(self._weights)})

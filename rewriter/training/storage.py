@@ -1,0 +1,82 @@
+"""A learner's files: saving it, resuming it, and exporting its model."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from rewriter.base import files
+from rewriter.base.diagnostics import Source, StateError
+from rewriter.io import saving
+from rewriter.ir import facts
+from rewriter.pipeline.options import Options
+from rewriter.training import checkpoints, export
+from rewriter.training.learner import Learner
+
+_RESTORED = ("lr", "steps", "batches", "pending", "skipped", "progress", "model_name")
+"""Members of a learner that a checkpoint's settings hold under the same names."""
+
+
+def settings_of(options: Options) -> dict[str, Any]:
+    """The options as a checkpoint holds them, in JSON. `keywords_of` is the way back."""
+    given = {key: value for key, value in vars(options).items() if value not in (None, ()) and value is not False}
+    return given | {"rules": [[os.path.basename(source.path), source.text] for source in options.rules]}
+
+
+def keywords_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `Options.of` for what `settings_of` gave, in this release or an earlier one."""
+    return {**settings, "rules": [Source(*pair) for pair in settings["rules"]]}
+
+
+def _model_state(learner: Learner) -> dict[str, Any]:
+    return learner.weights.tensors() | learner.statistics.tensors()
+
+
+def export_model(learner: Learner, path: files.PathLike) -> None:
+    export.export(learner.model, _model_state(learner), path, learner.options.rules, "the trainer")
+
+
+def save(learner: Learner, path: files.PathLike) -> None:
+    settings = {
+        "options": settings_of(learner.options),
+        "schedule": dataclasses.asdict(learner.schedule),
+        **{key: getattr(learner, key) for key in ("accumulate", *_RESTORED)},
+    }
+    checkpoint = checkpoints.Checkpoint(
+        settings,
+        _model_state(learner),
+        learner.slots.tensors(),
+        learner.sums.tensors() if learner.pending else {},
+        checkpoints.pack(learner.model),
+    )
+    checkpoints.save(checkpoint, path, saving.sources(learner.model))
+    if learner.reader is not None and files.same_file(path, learner.reader.path):
+        learner.reader.reopen()
+
+
+def saved_keywords(reader: checkpoints.Reader) -> dict[str, Any]:
+    """Those that make a learner like the saved one, into which `restore` then puts the state."""
+    settings = reader.checkpoint.settings
+    try:
+        return {"accumulate": settings["accumulate"], **settings["schedule"], **keywords_of(settings["options"])}
+    except (KeyError, TypeError, ValueError) as error:
+        raise StateError(f"the settings in the checkpoint {reader.path} are incomplete: {error!r}") from None
+
+
+def restore(learner: Learner, reader: checkpoints.Reader) -> None:
+    saved = reader.checkpoint
+    for key in _RESTORED:
+        if key not in saved.settings:
+            raise StateError(f"the settings in the checkpoint {reader.path} are incomplete: they lack {key!r}")
+        setattr(learner, key, saved.settings[key])
+    groups = [(learner.weights, saved.state), (learner.statistics, saved.state), (learner.slots, saved.optimizer)]
+    if learner.pending:
+        groups.append((learner.sums, saved.gradient))
+    for (bank, names), stored in groups:
+        for name in names:
+            if name not in stored or facts.of_tensor(stored[name], False) != bank.kinds[name]:
+                raise StateError(f"the checkpoint {reader.path} lacks {name!r} as {bank.kinds[name]}")
+            bank.put(name, stored[name])
+    learner.reader, learner.report.learning_rate = reader, learner.lr
