@@ -21,6 +21,7 @@ from rewriter.model import statistics
 from rewriter.pipeline import choices, opsets, training_info
 from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.options import Options
+from rewriter.runtime import loadable
 from rewriter.transforms import gradient_operator, precision
 
 Outcome = TypeVar("Outcome")
@@ -165,12 +166,19 @@ def _infer(program: Program) -> None:
 
 
 def _lower_opset(job: Job) -> None:
-    opset, loadable = job.program.opset, opsets.NEWEST_LOADABLE
-    if opset <= loadable:
-        return
-    if newer := opsets.lower(job.program):
-        job.report.warnings.append(
-            f"the result keeps opset {opset}, which {listed(newer)} needs; onnxruntime 1.32 loads up to {loadable}"
+    """The opset and the IR version become ones that the installed onnxruntime loads."""
+    model, opset = job.program.model, job.program.opset
+    if (newest := loadable.opset(opset)) < opset:
+        if newer := opsets.lower(job.program, newest):
+            job.report.warnings.append(
+                f"the result keeps opset {opset}, which {listed(newer)} needs; "
+                f"{loadable.runtime_name()} loads up to {newest}"
+            )
+            return
+        job.report.notes.append(f"lowered the opset from {opset} to {newest}, so that onnxruntime loads the result")
+    version = loadable.ir_version(model.ir_version)
+    if version < model.ir_version and version >= opsets.oldest_ir_version(newest):
+        job.report.notes.append(
+            f"lowered the IR version from {model.ir_version} to {version}, so that onnxruntime loads the result"
         )
-    else:
-        job.report.notes.append(f"lowered the opset from {opset} to {loadable}, so that onnxruntime loads the result")
+        model.ir_version = version

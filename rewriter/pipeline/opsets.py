@@ -9,8 +9,6 @@ import onnx_ir as ir
 from rewriter.ir import inference, schemas
 from rewriter.ir.program import Program, all_nodes
 
-NEWEST_LOADABLE = 28
-"""The newest opset of the oldest onnxruntime that is supported. onnx itself writes a newer one by default."""
 _NEWEST_ON_WEB, _NEWEST_IR_VERSION_ON_WEB = 26, 13  # onnxruntime-web 1.31
 
 
@@ -28,24 +26,29 @@ def web_warnings(model: ir.Model) -> list[str]:
     return []
 
 
-def lower(program: Program) -> list[str]:
+def lower(program: Program, opset: int) -> list[str]:
     """Needs facts. Returns the operators that stand in the way, if any; then the model is unchanged."""
     nodes = [node for node in all_nodes(program.graph) if node.domain == "" and node not in program.retired]
-    nodes = [node for node in nodes if program.version(node) > NEWEST_LOADABLE]
-    if newer := sorted({node.op_type for node in nodes if not _means_the_same(program, node)}):
+    nodes = [node for node in nodes if program.version(node) > opset]
+    if newer := sorted({node.op_type for node in nodes if not _means_the_same(program, node, opset)}):
         return newer
     for node in nodes:
         node.version = None
-    program.opset = program.model.opset_imports[""] = NEWEST_LOADABLE
+    program.opset = program.model.opset_imports[""] = opset
     return []
 
 
-def _means_the_same(program: Program, node: ir.Node) -> bool:
+def oldest_ir_version(opset: int) -> int:
+    """The first IR version that has all the types and features of an opset."""
+    return onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+
+
+def _means_the_same(program: Program, node: ir.Node, opset: int) -> bool:
     """Of an operator that has changed, onnx's converter knows whether this use of it is affected."""
     schema = program.signature(node).schema
-    if schema is None or schema.since_version <= NEWEST_LOADABLE:
+    if schema is None or schema.since_version <= opset:
         return True
-    if schemas.standard("", node.op_type, NEWEST_LOADABLE) is None:
+    if schemas.standard("", node.op_type, opset) is None:
         return False
     proto = ir.serde.serialize_node(node)
     inputs, outputs = (
@@ -59,7 +62,7 @@ def _means_the_same(program: Program, node: ir.Node) -> bool:
     imports = [onnx.helper.make_opsetid("", program.version(node))]
     model = onnx.helper.make_model(onnx.helper.make_graph([proto], "node", inputs, outputs), opset_imports=imports)
     try:
-        lowered = onnx.version_converter.convert_version(model, NEWEST_LOADABLE).graph.node
+        lowered = onnx.version_converter.convert_version(model, opset).graph.node
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
         return False
     return len(lowered) == 1 and list(lowered[0].attribute) == list(proto.attribute)
