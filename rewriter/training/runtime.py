@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,34 +12,44 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from rewriter.base.diagnostics import RunError, suggestion
+from rewriter.base.diagnostics import RunError
 from rewriter.io import saving, slots
 from rewriter.ir import facts
+from rewriter.runtime import loadable
+from rewriter.training import providers
 from rewriter.training.schedule import whole_number
 
-CPU = "CPUExecutionProvider"
-_CUDA_PROVIDERS = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
 _LARGEST_IN_MEMORY = 1 << 28  # bytes; beyond this, going through a file saves two copies of the weights
+_OPENING = threading.Lock()
+"""A caller's SessionOptions cannot be copied, so its count of threads is changed while a session opens."""
 
 Buffers = dict[str, onnxruntime.OrtValue]
 
 
 class Runtime:
-    """Where graphs run. `provider` is a name, a pair of a name and its options, or a list of those."""
+    """Where graphs run."""
 
     def __init__(self, provider: Any = None, threads: int | None = None, options: Any = None) -> None:
-        self.providers = [_provider(entry) for entry in (provider if isinstance(provider, list) else [provider or CPU])]
-        if not self.providers:
-            raise RunError(f"the list of providers is empty; name one, such as {CPU}")
-        name, settings = self.providers[0]
-        self.device = ("cuda", int(settings.get("device_id", 0))) if name in _CUDA_PROVIDERS else ("cpu", 0)
+        self.providers = providers.chosen(provider)
+        self._provider, settings = self.providers[0]
+        on_cuda = self._provider in providers.ON_CUDA
+        self.device = ("cuda", int(settings.get("device_id", 0))) if on_cuda else ("cpu", 0)
+        self._threads = None if threads is None else whole_number("threads", threads, 1)
         self.options = options or onnxruntime.SessionOptions()
         if options is None:
             self.options.log_severity_level = 4  # each failure is raised as well
             # Sessions take turns, and the idle threads of one would spin on the cores that the next one needs.
             self.options.add_session_config_entry("session.force_spinning_stop", "1")
-        if threads is not None:
-            self.options.intra_op_num_threads = whole_number("threads", threads, 1)
+        if on_cuda:  # or a missing driver would first show as a buffer that cannot be made
+            self._check_start()
+
+    def _check_start(self) -> None:
+        try:
+            session = self._created(loadable.smallest_model())
+        except Exception as error:  # onnxruntime's errors have no common base
+            raise providers.not_started(self._provider, error) from None
+        if self._provider not in session.get_providers():
+            raise providers.not_started(self._provider)
 
     def open(self, model: ir.Model) -> onnxruntime.InferenceSession:
         if sum(slot.tensor.nbytes for slot in slots.all_slots(model)) <= _LARGEST_IN_MEMORY:
@@ -49,27 +60,28 @@ class Runtime:
 
     def _session(self, source: str | bytes) -> onnxruntime.InferenceSession:
         try:
-            session = onnxruntime.InferenceSession(source, self.options, providers=self.providers)
-        except Exception as error:  # onnxruntime's errors have no common base
+            session = self._created(source)
+        except Exception as error:
             raise RunError(f"onnxruntime cannot load the training graph: {error}") from None
-        if self.providers[0][0] not in session.get_providers():
-            raise RunError(f"onnxruntime could not start {self.providers[0][0]}; check its driver and libraries")
+        if self._provider not in session.get_providers():
+            raise providers.not_started(self._provider)
         return session
 
+    def _created(self, source: str | bytes) -> onnxruntime.InferenceSession:
+        with _OPENING:
+            before = self.options.intra_op_num_threads
+            self.options.intra_op_num_threads = self._threads or before
+            try:  # with fallback, a failure is printed on standard output, and the CPU takes over
+                return onnxruntime.InferenceSession(source, self.options, providers=self.providers, enable_fallback=0)
+            finally:
+                self.options.intra_op_num_threads = before
+
     def buffer(self, like: Any) -> onnxruntime.OrtValue:
-        return onnxruntime.OrtValue.ortvalue_from_shape_and_type(
-            list(like.shape), like.dtype.numpy().type, *self.device
-        )
-
-
-def _provider(entry: Any) -> tuple[str, dict[str, Any]]:
-    name, settings = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, {})
-    available = onnxruntime.get_available_providers()
-    for known in available:
-        if str(name).lower() in (known.lower(), known.lower().removesuffix("executionprovider")):
-            return known, dict(settings)
-    hint = suggestion(str(name), available) if "executionprovider" not in str(name).lower() else ""
-    raise RunError(f"this onnxruntime has no provider {name!r}; it has {', '.join(available)}. {hint}".strip(". "))
+        shape, kind = list(like.shape), like.dtype.numpy().type
+        try:
+            return onnxruntime.OrtValue.ortvalue_from_shape_and_type(shape, kind, *self.device)
+        except Exception as error:
+            raise RunError(f"onnxruntime cannot make a buffer for {like} on {self.device[0]}: {error}") from None
 
 
 class Bank:

@@ -2,7 +2,6 @@
 
 import csv
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -11,24 +10,13 @@ import numpy as np
 import onnx
 import pytest
 from support import ROOT, command, normal, run
+from train_command_support import FLAGS, interrupted, train
 from training_support import assert_same, batch, classifier, dropout_classifier, normalised_classifier, stored, trainer
 
 from rewriter import Trainer
 from rewriter.training import curves, loop, storage
-from rewriter.training.learner import Learner
 
-FLAGS = ["--loss-fn", "cross_entropy", "--lr", "0.05", "--batch-size", "16", "--threads", "1"]
-
-
-@pytest.fixture(autouse=True)
-def _folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    onnx.save(classifier(), "m.onnx")
-    np.savez("d.npz", **batch(rows=100))
-
-
-def train(*flags, output="t.onnx"):
-    return command("train", "m.onnx", "--data", "d.npz", "-o", output, *FLAGS, *flags)
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 def log(path="t.log.csv"):
@@ -77,18 +65,6 @@ def test_a_finished_run_goes_on_for_more_epochs_with_its_own_flags():
     assert onnx.load("t.onnx") == onnx.load("whole.onnx") and log() == log("whole.log.csv")
 
 
-def interrupted(monkeypatch, at, *flags):
-    def step(self, given):
-        if self.batches == at:
-            signal.raise_signal(signal.SIGINT)
-        return original(self, given)
-
-    original = Learner.step
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", step)
-        return train(*flags)
-
-
 @pytest.mark.parametrize("source", [normalised_classifier, dropout_classifier])
 def test_ctrl_c_saves_and_the_resumed_run_ends_the_same(monkeypatch, source):
     onnx.save(source(), "m.onnx")
@@ -124,12 +100,6 @@ def test_a_long_epoch_is_saved_on_the_way(monkeypatch):
     monkeypatch.setattr(storage, "save", lambda learner, path: saves.append(learner.steps))
     train("--epochs", "1")
     assert saves == list(range(8))
-
-
-def test_forgetting_resume_keeps_the_unfinished_run(monkeypatch):
-    interrupted(monkeypatch, 3)
-    assert "kept as t.checkpoint.previous" in train("--epochs", "1").err
-    assert Trainer.load("t.checkpoint.previous").steps == 4
 
 
 def test_resume_refuses_another_run():

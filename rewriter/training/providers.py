@@ -1,0 +1,57 @@
+"""onnxruntime's execution providers: the ways to name them, and why one is absent or does not start."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnxruntime
+
+from rewriter.base.diagnostics import RunError, suggestion
+
+CPU = "CPUExecutionProvider"
+ON_CUDA = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
+
+Provider = tuple[str, dict[str, Any]]
+
+_BUILD = (
+    "the package onnxruntime-gpu, which the plain onnxruntime overwrites when rewriter is installed after it "
+    "(run `pip uninstall -y onnxruntime onnxruntime-gpu`, then `pip install onnxruntime-gpu`)"
+)
+_DRIVER = "an NVIDIA driver (see `nvidia-smi`), with the CUDA and cuDNN libraries that onnxruntime-gpu was built for"
+
+
+def chosen(given: Any) -> list[Provider]:
+    """`given` is a name, a pair of a name and its options, or a list or tuple of those."""
+    several = isinstance(given, list | tuple) and not _is_pair(given)
+    found = [_provider(entry) for entry in (given if several else [given or CPU])]
+    if not found:
+        raise RunError(f"the list of providers is empty; name one, such as {CPU}")
+    return found
+
+
+def _is_pair(entry: Any) -> bool:
+    return isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], Mapping)
+
+
+def _spells(name: Any, known: str) -> bool:
+    return str(name).lower() in (known.lower(), known.lower().removesuffix("executionprovider"))
+
+
+def _provider(entry: Any) -> Provider:
+    name, settings = entry if _is_pair(entry) else (entry, {})
+    available = onnxruntime.get_available_providers()
+    for known in available:
+        if _spells(name, known):
+            return known, dict(settings)
+    if any(_spells(name, known) for known in ON_CUDA):
+        hint = f"It needs {_BUILD}. It also needs {_DRIVER}"
+    else:
+        hint = suggestion(str(name), available) if "executionprovider" not in str(name).lower() else ""
+    raise RunError(f"this onnxruntime has no provider {name!r}; it has {', '.join(available)}. {hint}".strip(". "))
+
+
+def not_started(name: str, error: Exception | None = None) -> RunError:
+    advice = f"It needs {_DRIVER}. It also needs {_BUILD}" if name in ON_CUDA else "Check its driver and libraries"
+    said = "" if error is None else f". onnxruntime says: {' '.join(str(error).split())}"
+    return RunError(f"onnxruntime could not start {name}. {advice}{said}")
