@@ -35,7 +35,7 @@ def check_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
         problem = "it is a folder; name a file in it"
     elif os.path.exists(path) and not os.access(path, os.W_OK):
         problem = "it is read-only; choose another name"
-    elif _is_device(path):
+    elif is_device(path):
         return
     elif not os.path.isdir(folder):
         problem = f"there is no folder {folder}; create it first"
@@ -46,7 +46,7 @@ def check_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
     raise FileError(f"cannot write {path}: {problem}")
 
 
-def _is_device(path: PathLike) -> bool:
+def is_device(path: PathLike) -> bool:
     """A pipe or `/dev/null` is written in place, since replacing it would destroy it."""
     return os.path.exists(path) and not os.path.isfile(path)
 
@@ -64,7 +64,7 @@ class Draft:
 
     def __init__(self, path: PathLike) -> None:
         self.path = path
-        self._in_place = _is_device(path)
+        self._in_place = is_device(path)
         self._hidden = Path(os.path.realpath(path)).with_name(f".rewriter-{secrets.token_hex(8)}.part")
         self._nameless = False
         self.stream: BinaryIO = Path(path).open("wb") if self._in_place else self._create()  # noqa: SIM115
@@ -123,7 +123,7 @@ class Batch:
     @contextlib.contextmanager
     def write(self, path: PathLike) -> Iterator[Draft]:
         check_writable(path)
-        if not _is_device(path) and any(same_file(path, draft.path) for draft in self.drafts):
+        if not is_device(path) and any(same_file(path, draft.path) for draft in self.drafts):
             raise FileError(f"two outputs are both named {path}; give each a name of its own")
         with _writing(path):
             self.drafts.append(draft := Draft(path))

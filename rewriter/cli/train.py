@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import errno
+import os
 import sys
 from typing import Any
 
@@ -46,10 +48,14 @@ def _share_or_file(text: str) -> float | str:
 
 
 def _say(label: str, text: str) -> None:
-    if label == "warning":
-        print(f"warning: {text}", file=sys.stderr, flush=True)
-    else:
-        print(f"{label + ':':11} {text}" if label else text, flush=True)
+    stream = sys.stderr if label == "warning" else sys.stdout
+    head = "warning: " if label == "warning" else f"{label + ':':11} " if label else ""
+    try:
+        print(head + text, file=stream, flush=True)
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # the terminal has closed, and the run must save
 
 
 def run(parsed: argparse.Namespace) -> None:

@@ -65,7 +65,7 @@ class _Exporting(FedAvg):
 def main(grid: Grid, context: Context) -> None:
     plan = Plan.of(context.run_config)
     learner = Learner(plan.model, **plan.keywords)
-    files.check_writable(plan.output, [plan.model])
+    files.check_writable(plan.output, learner.sources)
     for warning in learner.report.warnings:
         _log.warning("%s", warning)
     config = ConfigRecord({"fingerprint": plans.fingerprint(plan.model, plans.shared_tensors(learner))})

@@ -51,7 +51,7 @@ def export_file(model: loading.ModelLike, state: files.PathLike, path: files.Pat
         named, rules = checkpoint.state, [Source(*pair) for pair in checkpoint.settings["options"].get("rules", ())]
     else:
         named = {name: tensor for name, tensor in named.items() if name not in _SCALARS or len(tensor.shape)}
-    return export(loaded, named, path, rules, str(state), whole)
+    return export(loaded, named, path, rules, str(state), whole, [state])
 
 
 def export(
@@ -61,11 +61,13 @@ def export(
     rules: Iterable[Source] = (),
     origin: str = "the state",
     whole: bool = True,
+    keep: Sequence[files.PathLike] = (),
 ) -> Exported:
     """`state` holds arrays or onnx_ir tensors, by the names that `apply` gives to its inputs.
 
-    Unless `whole`, it may hold others too, such as an optimizer's.
+    Unless `whole`, it may hold others too, such as an optimizer's. The files in `keep` are never overwritten.
     """
+    files.check_writable(path, keep)
     done = Exported()
     given = {name: tensors.wrapped(tensor) for name, tensor in state.items()}
     left, right = adapters.FACTORS
@@ -103,7 +105,7 @@ def export(
     _sweep(program, program.graph)
     if not all(value.is_graph_input() for value in program.graph.initializers.values()):
         program.model.ir_version = max(program.model.ir_version, schemas.OVERRIDABLE_FROM)
-    saving.save(program.model, path)
+    saving.save(program.model, path, keep)
     return done
 
 
@@ -151,16 +153,25 @@ def _replace(value: ir.Value, new: Any, origin: str) -> None:
     before, after = facts.of_tensor(old, False), facts.of_tensor(new, False)
     if before.shape != after.shape or (before.dtype is not after.dtype and not (before.is_float and after.is_float)):
         raise StateError(f"{origin} is of another model: it has {value.name!r} as {after}, not as {before}")
-
-    for array in tensors.arrays(new) if after.is_float else ():
-        with np.errstate(all="ignore"):
-            lost = array[~np.isfinite(array.astype(old.dtype.numpy(), copy=False))]
-        if not np.isinf(lost).all():  # an infinity that is stored as one may be meant
-            raise StateError(
-                f"{origin} has values in {value.name!r} that are NaN or too large for "
-                f"{facts.dtype_name(old.dtype)}; export an earlier state, or train with a lower --lr"
-            )
+    if after.is_float and not _is_finite(new, old):
+        raise StateError(
+            f"{origin} has values in {value.name!r} that are NaN, infinite or too large for "
+            f"{facts.dtype_name(old.dtype)}; export an earlier state, or train with a lower --lr"
+        )
     value.const_value = tensors.converted(new, old.dtype)
+
+
+def _is_finite(new: Any, old: Any) -> bool:
+    """In the type of `old`. An infinity that `old` has in the same place, as a mask does, is meant."""
+    start, original = 0, None
+    with np.errstate(all="ignore"):
+        for array in tensors.arrays(new):
+            if (places := np.flatnonzero(~np.isfinite(array.astype(old.dtype.numpy(), copy=False)))).size:
+                original = old.numpy().reshape(-1) if original is None else original
+                if not (original[start + places] == array[places]).all():
+                    return False
+            start += array.size
+    return True
 
 
 def _merged(value: ir.Value, left: Any, right: Any, origin: str) -> tensors.Streamed:

@@ -19,7 +19,7 @@ import onnxruntime
 
 from rewriter.base.diagnostics import OptionError, listed, suggestion
 from rewriter.data import batches
-from rewriter.io import loading, tensors
+from rewriter.io import loading, saving, tensors
 from rewriter.lang.files import read_sources
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
@@ -79,6 +79,9 @@ class Learner:
         self._runtime = runtime = Runtime(provider, threads, session_options)
         self.model = loading.load(model)
         self.model_name = os.path.basename(model) if isinstance(model, str | os.PathLike) else None
+        rule_files = (os.path.abspath(source.path) for source in self.options.rules)
+        self.sources = [*saving.sources(self.model), *filter(os.path.isfile, rule_files)]
+        """The files that this was made from, which no output may replace."""
         self._graph = graph = graphs.gradient_graph(self.model, self.options)
         self._weights = {name: name for name in graph.report.wrt}
         start = {name: graph.start.pop(name) for name in self._weights}
@@ -184,6 +187,11 @@ class Learner:
     def gradients(self, batch: Batch) -> Arrays:
         self._run_backward(batch, self._unused.current(), [])
         return {name: self._unused.array(name) for name in self._weights}
+
+    def trial_loss(self, batch: Batch) -> float:
+        """The loss that `step` would find. Nothing is changed."""
+        (loss,) = self._run_backward(batch, self._unused.current(), [self._loss])
+        return float(loss.sum(dtype=np.float64))
 
     def accumulated(self) -> Arrays:
         if self.pending:

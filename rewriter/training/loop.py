@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
-import signal
 import threading
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from rewriter.base import progress
-from rewriter.base.diagnostics import RunError, counted
+from rewriter.base.diagnostics import RunError, counted, listed
 from rewriter.data import datasets
 from rewriter.data.datasets import Dataset
-from rewriter.training import curves, storage
+from rewriter.io import loading
+from rewriter.training import curves, custody, divergence, signals, storage
 from rewriter.training.curves import Epoch
 from rewriter.training.learner import Learner
-from rewriter.training.plan import Course, Plan, Say, open_learner, spare_old_checkpoint
+from rewriter.training.plan import Course, Plan, Say, check_files, open_learner
 from rewriter.training.schedule import Schedule
 
 SAVE_EVERY = 120.0  # seconds
+_LOWER_RATE = "start anew with a lower --lr or with --clip-norm, and see that the inputs are scaled"
 _EPOCHS, _BATCH_SIZE, _MOST_WARNINGS = 10, 32, 3
 
 
@@ -42,8 +41,10 @@ class Position:
 def train(plan: Plan, say: Say) -> None:
     if plan.plot:
         curves.check_plot(plan.plot)
-    learner, course = open_learner(plan, say)
-    Run(plan, learner, course, say).complete()
+    check_files(plan, model := loading.load(plan.model), plan.course)
+    with custody.held(plan.checkpoint):
+        learner, course = open_learner(plan, model, say)
+        Run(plan, learner, course, say).complete()
 
 
 class Run:
@@ -77,6 +78,9 @@ class Run:
         self.position = Position(**{f.name: saved[f.name] for f in dataclasses.fields(Position) if f.name in saved})
         self.position.history = [Epoch(*entry) for entry in self.position.history]
         self._saved_at, self._warnings = time.monotonic(), 0
+        self._sample = divergence.sample(self.data, self.size, datasets.shuffled(self.data.rows, self.seed, 1))
+        self._start: divergence.Losses = saved.get("start_losses", [])
+        self._masks = set(divergence.not_finite(learner))  # a model may store an infinity on purpose
 
     def _read(self, course: Course) -> tuple[Dataset, Dataset | None]:
         found = datasets.read_for(self.learner.inputs, self.plan.data, course.label, course.decimal)
@@ -96,15 +100,20 @@ class Run:
         plan, history = self.plan, self.position.history
         self._introduce()
         if self.learner.reader is None:
-            spare_old_checkpoint(plan.checkpoint, self.say)
+            self._keep_old_run()
         if self.held_out is not None and not history and not self.position.batches:
             self.say("before", _validation_text(*self._validate()))
-        advised = False
-        with _deferred_interrupt() as interrupted:
+        self._start = self._start or self._sample_losses()
+        advised = diverged = False
+        with signals.deferred() as interrupted:
             while len(history) < self.epochs:
                 self._epoch(interrupted)
+                if not diverged and divergence.is_far_above(history[-1].loss, self._first_loss):
+                    diverged = self._warn_if_diverged()
                 if not advised and (advised := bool(advice := curves.advice(history, self._classes()))):
                     self.say("warning", advice or "")
+        if not diverged:  # no epoch's loss shows what the last updates did
+            self._warn_if_diverged()
         curves.write_log(history, plan.log)
         storage.export_model(self.learner, plan.output)
         if plan.plot:
@@ -112,6 +121,31 @@ class Run:
         if skipped := sum(entry.skipped for entry in history):
             self.say("warning", f"in all, {skipped:,} of the batches were skipped, since they were not finite")
         self.say("wrote", ", ".join(filter(None, [plan.output, plan.checkpoint, plan.log, plan.plot])))
+
+    def _keep_old_run(self) -> None:
+        path = self.plan.checkpoint
+        if (copy := custody.keep_copy(path)) is None:
+            return
+        if copy.is_finished:
+            self.say("note", f"{path} holds a finished run; it is kept as {copy.path}")
+        else:
+            self.say(
+                "warning", f"{path} holds an unfinished run, which --resume would go on with; it is kept as {copy.path}"
+            )
+
+    @property
+    def _first_loss(self) -> float:
+        return divergence.mean(self._start, self._start)
+
+    def _sample_losses(self) -> divergence.Losses:
+        return divergence.losses(self.learner, self.data, self._sample)
+
+    def _warn_if_diverged(self) -> bool:
+        loss = divergence.mean(self._sample_losses(), self._start)
+        if diverged := divergence.is_far_above(loss, self._first_loss):
+            change = f"on the same rows, its loss has gone from {self._first_loss:.4g} to {loss:.4g}"
+            self.say("warning", f"the run has diverged: {change}; {_LOWER_RATE}")
+        return diverged
 
     def _introduce(self) -> None:
         learner, position, left = self.learner, self.position, self.data.rows % self.size
@@ -146,6 +180,7 @@ class Run:
                 self._step(part)
                 advance(1)
         if not position.rows:
+            self._warn_if_diverged()
             raise RunError(
                 f"no batch of epoch {number} had a finite loss and gradient, so nothing is exported; "
                 "look for NaN in the data, or start anew with a lower --lr"
@@ -175,7 +210,14 @@ class Run:
             self.say("warning", skipped)
 
     def _save(self) -> None:
-        self.learner.progress = {**vars(self.position), "course": vars(self.course), "data": self.digest}
+        """Weights that are not finite cannot be trained on, so they never replace those in the checkpoint."""
+        if spoilt := [name for name in divergence.not_finite(self.learner) if name not in self._masks]:
+            raise RunError(
+                f"the run has diverged: there is NaN or inf in {listed(spoilt)}, which is neither saved nor exported; "
+                f"{_LOWER_RATE}"
+            )
+        own = {"course": vars(self.course), "data": self.digest, "start_losses": self._start}
+        self.learner.progress = vars(self.position) | own
         storage.save(self.learner, self.plan.checkpoint)
         self._saved_at = time.monotonic()
 
@@ -212,26 +254,3 @@ def _validation_text(loss: float | None, accuracy: float | None) -> str:
     if loss is None:
         return ""
     return f"validation loss {loss:#.5g}" + ("" if accuracy is None else f", accuracy {accuracy:.1%}")
-
-
-@contextlib.contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM only set the event, so that the run stops between two batches. A second one acts at once."""
-    event = threading.Event()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.getsignal(number) for number in numbers}
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def note(*_: object) -> None:
-        event.set()
-        restore()
-
-    for number in numbers:
-        signal.signal(number, note)
-    try:
-        yield event
-    finally:
-        restore()

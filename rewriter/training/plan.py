@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
-import json
 import os
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import onnx_ir as ir
+
 from rewriter.base import files
-from rewriter.base.diagnostics import OptionError, RewriterError
-from rewriter.io import loading, saving, tensor_files
+from rewriter.base.diagnostics import OptionError
+from rewriter.io import saving
 from rewriter.lang.files import read_sources
 from rewriter.pipeline.options import Options, flag, normalised
-from rewriter.training import checkpoints, storage
+from rewriter.training import checkpoints, custody, storage
 from rewriter.training.learner import Learner
 from rewriter.training.schedule import whole_number
 
@@ -61,24 +60,37 @@ class Plan:
     """Those of `apply`."""
     runtime: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if "rules" in self.keywords:  # once, since a pipe cannot be read again
+            object.__setattr__(self, "keywords", self.keywords | {"rules": read_sources(self.keywords["rules"])})
 
-def open_learner(plan: Plan, say: Say) -> tuple[Learner, Course]:
-    """Each file that will be written is checked first, so that no training is done in vain."""
-    model = loading.load(plan.model)
-    held_out = [plan.course.validation] if isinstance(plan.course.validation, str) else []
+
+def check_files(plan: Plan, model: ir.Model, course: Course) -> None:
+    """Each file that may be written is checked first, so that no input is lost, and no training is done in vain."""
+    read = [*saving.sources(model), plan.data, *(source.path for source in plan.keywords.get("rules", ()))]
+    read += [course.validation] if isinstance(course.validation, str) else []
     outputs = {"-o": plan.output, "--checkpoint": plan.checkpoint, "--log": plan.log, "--plot": plan.plot}
     given = [(name, path) for name, path in outputs.items() if path is not None]
     for _, path in given:
-        files.check_writable(path, [*saving.sources(model), plan.data, *held_out, *plan.keywords.get("rules", ())])
+        files.check_writable(path, read)
     for (first, a), (second, b) in itertools.combinations(given, 2):
         if files.same_file(a, b) and a != os.devnull:
             raise OptionError(f"{first} and {second} are both {a}; give each a name of its own")
+    beside = custody.Companions.of(plan.checkpoint)
+    for own in (beside.lock,) if plan.resume and os.path.exists(plan.checkpoint) else beside:
+        if any(files.same_file(own, path) for path in (*read, *(path for _, path in given))):
+            raise OptionError(f"--checkpoint {plan.checkpoint} needs the name {own} too; name another checkpoint")
+
+
+def open_learner(plan: Plan, model: ir.Model, say: Say) -> tuple[Learner, Course]:
     if plan.resume and os.path.exists(plan.checkpoint):
         reader = checkpoints.Reader(plan.checkpoint)
         checkpoints.check_model(reader.checkpoint, model, plan.checkpoint)
         learner = Learner(model, **storage.saved_keywords(reader), **plan.runtime)
         storage.restore(learner, reader)
-        return learner, _resumed_course(plan, learner, say)
+        course = _resumed_course(plan, learner, say)
+        check_files(plan, model, course)  # the checkpoint may name a validation file
+        return learner, course
     if plan.resume:
         say("warning", f"there is no checkpoint {plan.checkpoint} to resume, so training starts from the beginning")
     learner = Learner(model, **plan.runtime, **plan.keywords)
@@ -91,7 +103,7 @@ def _changed_options(keywords: dict[str, Any], options: Options) -> dict[str, An
     saved = vars(options) | {"seed": options.seed or 0, "rules": [source.text for source in options.rules]}
     given = {key: normalised(key, value) for key, value in keywords.items()}
     if "rules" in given:
-        given["rules"] = [source.text for source in read_sources(given["rules"])]
+        given["rules"] = [source.text for source in given["rules"]]
     return {key: saved[key] for key, value in given.items() if saved.get(key, value) != value}
 
 
@@ -116,22 +128,3 @@ def _resumed_course(plan: Plan, learner: Learner, say: Say) -> Course:
         learner.lr = learner.report.learning_rate = rate
     own = {"accumulate": learner.accumulate, "warmup": learner.schedule.warmup, "decay": learner.schedule.decay}
     return Course(**{**(saved or own), **course})
-
-
-def spare_old_checkpoint(path: str, say: Say) -> None:
-    """A new run is about to save to `path`. Whoever forgot --resume must not lose the run that lies there."""
-    if not os.path.isfile(path) or not os.path.getsize(path):
-        return
-    try:
-        named, metadata = tensor_files.open_tensors(path)
-    except RewriterError:
-        named, metadata = {}, {}
-    if not checkpoints.is_checkpoint(named, metadata):
-        raise OptionError(f"--checkpoint {path} exists, and is damaged or no checkpoint; delete it, or name another")
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        progress = json.loads(metadata["settings"])["progress"]
-        if len(progress["history"]) >= progress["course"]["epochs"]:
-            return
-    with files.atomic_write(f"{path}.previous") as copy, open(path, "rb") as source:
-        shutil.copyfileobj(source, copy)
-    say("warning", f"{path} holds an unfinished run, which --resume would go on with; it is kept as {path}.previous")

@@ -9,7 +9,6 @@ from typing import Any
 
 from rewriter.base import files
 from rewriter.base.diagnostics import Source, StateError
-from rewriter.io import saving
 from rewriter.ir import facts
 from rewriter.pipeline.options import Options
 from rewriter.training import checkpoints, export
@@ -35,7 +34,8 @@ def _model_state(learner: Learner) -> dict[str, Any]:
 
 
 def export_model(learner: Learner, path: files.PathLike) -> None:
-    export.export(learner.model, _model_state(learner), path, learner.options.rules, "the trainer")
+    keep = [*learner.sources, *([learner.reader.path] if learner.reader else [])]
+    export.export(learner.model, _model_state(learner), path, learner.options.rules, "the trainer", keep=keep)
 
 
 def save(learner: Learner, path: files.PathLike) -> None:
@@ -51,7 +51,7 @@ def save(learner: Learner, path: files.PathLike) -> None:
         learner.sums.tensors() if learner.pending else {},
         checkpoints.pack(learner.model),
     )
-    checkpoints.save(checkpoint, path, saving.sources(learner.model))
+    checkpoints.save(checkpoint, path, learner.sources)
     if learner.reader is not None and files.same_file(path, learner.reader.path):
         learner.reader.reopen()
 

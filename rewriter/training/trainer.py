@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+import threading
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from rewriter.base import files
 from rewriter.io import loading
 from rewriter.pipeline.options import normalised
 from rewriter.pipeline.report import Report
-from rewriter.training import checkpoints, storage
+from rewriter.training import checkpoints, custody, storage
 from rewriter.training.learner import Arrays, Batch, Learner, Outcome
 
 
@@ -19,6 +21,8 @@ class Trainer:
 
     `step` updates the weights after every `accumulate` batches, by their mean gradient. The rate rises over `warmup`
     updates and, with a `decay` of "linear" or "cosine", falls to zero at `total_steps`.
+
+    Several threads may share one: its calls take turns.
     """
 
     def __init__(
@@ -45,6 +49,7 @@ class Trainer:
             session_options=session_options,
             **keywords,
         )
+        self._lock = threading.RLock()
         self.report: Report = self._learner.report
         """What is trained and what is left out, as `apply` reports it."""
         for message in self.report.warnings:
@@ -57,43 +62,51 @@ class Trainer:
 
         A batch whose loss or gradient is not finite changes nothing, gives a RuntimeWarning and counts in `skipped`.
         """
-        outcome = _announced(self._learner.backward(batch))
-        if self._learner.is_due:
-            self.update()
-        return outcome.loss
+        with self._lock:
+            outcome = _announced(self._learner.backward(batch))
+            if self._learner.is_due:
+                self.update()
+            return outcome.loss
 
     def backward(self, batch: Batch) -> Arrays:
         """The first half of `step`: add the batch's gradient to the sum. Returns the model's outputs and the loss."""
-        return _announced(self._learner.backward(batch, with_outputs=True)).outputs
+        with self._lock:
+            return _announced(self._learner.backward(batch, with_outputs=True)).outputs
 
     def update(self, *, mean: bool = True, keep: bool = False) -> None:
         """The second half: update the weights by the mean gradient so far, if there is one, or else by the sum.
 
         With `keep`, the sum is not cleared.
         """
-        self._learner.update(mean=mean, keep=keep)
+        with self._lock:
+            self._learner.update(mean=mean, keep=keep)
 
     def discard(self) -> None:
         """Clear the sum of gradients."""
-        self._learner.discard()
+        with self._lock:
+            self._learner.discard()
 
     # ---- Asking
 
     def gradients(self, batch: Batch) -> Arrays:
         """Each weight's gradient on this batch, before any clipping. Nothing is changed."""
-        return self._learner.gradients(batch)
+        with self._lock:
+            return self._learner.gradients(batch)
 
     def accumulated(self) -> Arrays:
         """The sum of the gradients since the last update."""
-        return self._learner.accumulated()
+        with self._lock:
+            return self._learner.accumulated()
 
     def evaluate(self, batch: Batch) -> float:
         """The loss in eval mode: no Dropout, and BatchNormalization by its running statistics."""
-        return self._learner.evaluate(batch)
+        with self._lock:
+            return self._learner.evaluate(batch)
 
     def predict(self, batch: Batch) -> Arrays:
         """The model's outputs in eval mode, and the loss if the batch has the labels for it."""
-        return self._learner.predict(batch)
+        with self._lock:
+            return self._learner.predict(batch)
 
     # ---- State
 
@@ -118,7 +131,8 @@ class Trainer:
 
     @steps.setter
     def steps(self, count: int) -> None:
-        self._learner.set_steps(count)
+        with self._lock:
+            self._learner.set_steps(count)
 
     @property
     def skipped(self) -> int:
@@ -127,32 +141,40 @@ class Trainer:
 
     def weights(self) -> Arrays:
         """Copies of the trained tensors."""
-        return self._learner.weights.arrays()
+        with self._lock:
+            return self._learner.weights.arrays()
 
     def statistics(self) -> Arrays:
         """Copies of the running statistics."""
-        return self._learner.statistics.arrays()
+        with self._lock:
+            return self._learner.statistics.arrays()
 
     def optimizer_state(self) -> Arrays:
         """Copies of the tensors that the optimizer's rule keeps."""
-        return self._learner.slots.arrays()
+        with self._lock:
+            return self._learner.slots.arrays()
 
     def assign(self, arrays: Mapping[str, Any], *, gradients: Mapping[str, Any] | None = None) -> None:
         """Replace weights, running statistics or optimizer state, by name. If one does not fit, none is replaced.
 
         `gradients` replaces the sum of gradients, and counts as one batch. Those that it lacks are zero.
         """
-        self._learner.assign(arrays, gradients=gradients)
+        with self._lock:
+            self._learner.assign(arrays, gradients=gradients)
 
     # ---- Files
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the original model with the trained weights and running statistics. Adapters are merged."""
-        storage.export_model(self._learner, path)
+        with self._lock:
+            storage.export_model(self._learner, path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint: one file with all that `load` needs. A failure or a kill leaves the old one whole."""
-        storage.save(self._learner, path)
+        with self._lock:
+            files.check_writable(path, self._learner.sources)
+            custody.check_free(path)
+            storage.save(self._learner, path)
 
     @classmethod
     def load(
