@@ -3,17 +3,15 @@
 import dataclasses
 import functools
 import random
-import warnings
 
 import numpy as np
 import onnx
-from onnx.backend.test.case.node import collect_testcases
 
 from rewriter import RewriterError
 from rewriter.io import protos
 from rewriter.lang import tree
 from rewriter.lang.expressions import Definition
-from rewriter.lang.library import Library, bundled_definition
+from rewriter.lang.library import Library
 from rewriter.lang.rules import compile_rule
 from rewriter.prove import cases, meaning
 from rewriter.prove.rewriting import rewrite
@@ -54,11 +52,14 @@ def _mutant(rule, old, new):
     """The fault may lie in a definition. Only this rule then calls the faulty copy."""
 
     @functools.cache
-    def resolve(name):
-        found = bundled_definition(name)
-        return found and Definition(_replaced(found.syntax, old, new), resolve)
+    def faulty(definition):
+        return Definition(_replaced(definition.syntax, old, new), resolver(definition.resolve))
 
-    return compile_rule(_replaced(rule.syntax, old, new), True, resolve)
+    def resolver(resolve):
+        return lambda name: (found := resolve(name)) and faulty(found)
+
+    mutant = compile_rule(_replaced(rule.syntax, old, new), rule.home)
+    return dataclasses.replace(mutant, resolve=resolver(rule.resolve))
 
 
 def mutants(rule):
@@ -75,23 +76,7 @@ def mutants(rule):
 
 
 def library_with(mutant):
-    library = Library()
-    return meaning.view(
-        library, lambda kind, key: [mutant if r.name == mutant.name else r for r in library.candidates(kind, key)]
-    )
-
-
-@functools.cache
-def _node_tests():
-    """ONNX's own test models, by operator."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        found = {}
-        for test in collect_testcases():
-            if len(test.model.graph.node) == 1:
-                node = test.model.graph.node[0]
-                found.setdefault((node.domain, node.op_type), []).append(test)
-    return found
+    return Library().changed(lambda rule: mutant if rule.name == mutant.name else rule)
 
 
 def _other_inputs(rule, examples):

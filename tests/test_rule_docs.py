@@ -6,7 +6,7 @@ import shlex
 import pytest
 from support import ROOT, command, rules_file
 
-from rewriter.lang import builtins, bundle, samples, tree
+from rewriter.lang import builtins, bundle, samples
 from rewriter.lang.expressions import QUESTIONS
 
 REFERENCE = (ROOT / "docs/language.md").read_text(encoding="utf-8")
@@ -40,7 +40,9 @@ def test_the_rules_of_the_reference_pass_the_check(tmp_path, text):
 
 
 def test_the_reference_names_every_builtin_constant_and_phase():
-    prelude = [name for name, entry in bundle.index().definitions.items() if entry.source.path == bundle.PRELUDE]
+    prelude = bundle.sets()[bundle.PRELUDE].exports
     functions = [*builtins.FUNCTIONS, *samples.FUNCTIONS, *QUESTIONS, *prelude]
     assert [name for name in functions if f"`{name}(" not in REFERENCE] == []
-    assert [name for name in (*builtins.CONSTANTS, *tree.PHASES) if f"`{name}`" not in REFERENCE] == []
+    assert [
+        name for name in (*builtins.CONSTANTS, *bundle.sets()[bundle.PRELUDE].phases) if f"`{name}`" not in REFERENCE
+    ] == []

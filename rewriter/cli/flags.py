@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from rewriter.base.diagnostics import OptionError
 from rewriter.lang import settings
 
 if TYPE_CHECKING:
@@ -58,22 +56,12 @@ def _add_settings(group: Any, marker: str) -> None:
             group.add_argument(settings.flag(setting.name), metavar=setting.metavar, help=setting.help)
 
 
-def _pairs(texts: Iterable[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for key, sign, value in (map(str.strip, text.partition("=")) for text in texts):
-        if not (key and sign and value):
-            raise OptionError(f"--set takes KEY=VALUE, such as gamma=2, not {key + sign + value!r}")
-        if found.setdefault(key, value) != value:
-            raise OptionError(f"--set gives {key} twice, as {found[key]} and as {value}; leave one out")
-    return found
-
-
 def keywords_of(parsed: argparse.Namespace) -> dict[str, Any]:
     """The options that were given."""
     from rewriter.pipeline import options
 
     found = {name: getattr(parsed, name, None) for name in options.names()}
-    found["settings"] = found["settings"] and _pairs(found["settings"])
+    found["settings"] = found["settings"] and settings.pairs(found["settings"])
     return {key: value for key, value in found.items() if value is not None and value is not False}
 
 

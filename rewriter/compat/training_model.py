@@ -16,8 +16,8 @@ import onnx_ir as ir
 from rewriter.compat import graphs
 from rewriter.compat.errors import TrainingError, as_training_error
 from rewriter.model.weights import STATISTIC
-from rewriter.pipeline.passes import opened
 from rewriter.pipeline.options import Options
+from rewriter.pipeline.passes import opened
 from rewriter.pipeline.report import Report
 
 _BUFFER, _FLAG, _RESET = "_grad.accumulation.buffer", "_grad.accumulation.out", "lazy_reset_grad"

@@ -18,7 +18,6 @@ from rewriter.lang.rules import Rule
 
 Carried = Sequence[ir.Value | None]
 """What a question carries at each output of a node."""
-Gradients = Carried
 
 
 class Match(NamedTuple):

@@ -8,16 +8,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import Message
 from rewriter.engine.passes import Pass, Policy
 from rewriter.ir.program import Program
 from rewriter.lang.context import Context
 from rewriter.lang.library import Library
 from rewriter.lang.matching import Mismatch
 from rewriter.lang.rules import Rule
-
-CAPTURED = -1
-"""In place of an input's index: the outer tensors that a node's bodies read."""
 
 
 class Firing(NamedTuple):
@@ -45,45 +41,6 @@ class Firing(NamedTuple):
         return f"Firing({self.name}, {self.node.name})"
 
 
-class Cut(NamedTuple):
-    """An edge along which no gradient flows: by a `stop` or `0` rule or, without a rule, by `--stop`."""
-
-    rule: Rule | None
-    node: ir.Node
-    tensor: ir.Value
-
-
-class Blocker(NamedTuple):
-    """An input that needs a gradient and has no rule. `reason` says why a rule for its operator did not serve."""
-
-    node: ir.Node
-    edge: int
-    arity: int
-    output: str
-    reason: Message
-
-
-class Step(NamedTuple):
-    """What a sweep did at one node: from the `gradients` of its outputs, it made `terms` for what the node reads."""
-
-    node: ir.Node
-    gradients: list[ir.Value | None]
-    terms: list[tuple[ir.Value, ir.Value]]
-    firings: list[Firing]
-    inner: list[Sweep]
-    """The sweeps through the node's decomposition or bodies, and those of `pullback`."""
-
-
-class Sweep(NamedTuple):
-    """One run of reverse mode. `cut` holds the inputs of each node that a stop or a zero rule cuts."""
-
-    seeds: list[tuple[ir.Value, ir.Value]]
-    wrt: list[ir.Value]
-    cut: dict[ir.Node, list[int]]
-    steps: list[Step]
-    gradients: dict[ir.Value, ir.Value]
-
-
 @dataclass(eq=False)
 class Engine:
     op: Context
@@ -93,10 +50,6 @@ class Engine:
     strict: bool = False
     """Whether trusted rules, like all others, may not overlap without a declared priority."""
     trace: list[Firing] = field(default_factory=list)
-    cuts: list[Cut] = field(default_factory=list)
-    blockers: list[Blocker] = field(default_factory=list)
-    sweeps: list[Sweep] = field(default_factory=list)
-    """The outermost sweeps; the others are in their steps."""
     answered: set[Rule] = field(default_factory=set)
     """The rules that answered a question without emitting anything."""
     tried: dict[Rule, tuple[ir.Node, Mismatch | None]] = field(default_factory=dict)

@@ -8,6 +8,7 @@ import math
 import numbers
 import operator
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +81,17 @@ class Setting:
 
 def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
+
+
+def pairs(texts: Iterable[str]) -> dict[str, str]:
+    """From texts such as "gamma=2"."""
+    found: dict[str, str] = {}
+    for key, sign, value in (map(str.strip, text.partition("=")) for text in texts):
+        if not (key and sign and value):
+            raise OptionError(f"--set takes KEY=VALUE, such as gamma=2, not {key + sign + value!r}")
+        if found.setdefault(key, value) != value:
+            raise OptionError(f"--set gives {key} twice, as {found[key]} and as {value}; leave one out")
+    return found
 
 
 def typed(text: str) -> Any:

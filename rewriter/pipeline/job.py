@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import Message
 from rewriter.engine.foreign import foreign_inference
-from rewriter.engine.state import Engine
 from rewriter.io import loading
 from rewriter.ir import schemas
 from rewriter.ir.program import Program, all_nodes
@@ -21,6 +20,7 @@ from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
 from rewriter.transforms import gradient_operator, precision, reverse
 from rewriter.transforms.phases import POLICIES
+from rewriter.transforms.state import GradientEngine
 
 _FIRINGS_PER_NODE, _SPARE_FIRINGS = 50, 50_000
 
@@ -29,7 +29,7 @@ _FIRINGS_PER_NODE, _SPARE_FIRINGS = 50, 50_000
 class Job:
     """Rewriting replaces tensors, so read those held here through `program.current`."""
 
-    engine: Engine
+    engine: GradientEngine
     options: Options
     inputs: list[ir.Value]
     outputs: list[ir.Value]
@@ -66,7 +66,7 @@ class Job:
 
 def new_engine(
     model: ir.Model, library: Library, options: Options, strict: bool = False, least: int = schemas.OLDEST_TARGET
-) -> Engine:
+) -> GradientEngine:
     """An engine for a loaded model, whose opset it raises to `least`. Older nodes are marked, to be upgraded."""
     nodes, opset = list(all_nodes(model.graph)), model.opset_imports[""]
     model.opset_imports[""] = max(opset, least)
@@ -74,7 +74,7 @@ def new_engine(
         node.version = opset if node.domain == "" and opset < least else None
     op = Context(Program(model, library.declarations), options.for_rules())
     size = max(len(nodes), model.meta.get(loading.NODES, 0))
-    engine = Engine(op, library, POLICIES, strict, most_firings=_FIRINGS_PER_NODE * size + _SPARE_FIRINGS)
+    engine = GradientEngine(op, library, POLICIES, strict, most_firings=_FIRINGS_PER_NODE * size + _SPARE_FIRINGS)
     op.pullback = functools.partial(reverse.pullback, engine)
     op.program.foreign = foreign_inference(engine)
     return engine

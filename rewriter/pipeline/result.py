@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 
 import onnx
 import onnx_ir as ir
@@ -18,18 +19,19 @@ class Result:
 
     def __init__(self, model: ir.Model, report: Report, state: str | None = None) -> None:
         self._model, self._state_path = model, state
-        self.report = report
+        self.report, self._lock = report, threading.Lock()  # writing swaps the model's tensors for a while
         names = [*report.wrt, *report.updates, report.rate_input] if state else []
         self._state = optimization.take_stored(model, names)
 
     def to_proto(self) -> onnx.ModelProto:
-        proto = saving.to_proto(self._model)
-        self._save_state()
+        with self._lock:
+            proto = saving.to_proto(self._model)
+            self._save_state()
         return proto
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model. The file that it came from is never overwritten."""
-        with files.together() as batch:
+        with self._lock, files.together() as batch:
             self._save_state(batch)
             saving.save(self._model, path, batch=batch)
 

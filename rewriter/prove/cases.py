@@ -15,7 +15,6 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from rewriter.base.diagnostics import Fault, RewriterError, RuleError, suggestion
-from rewriter.engine.state import Engine
 from rewriter.io import protos
 from rewriter.ir import facts, ordering, schemas
 from rewriter.ir.literals import shown
@@ -30,6 +29,7 @@ from rewriter.pipeline import options, routing
 from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.options import Options
 from rewriter.runtime.arrays import Arrays, is_float
+from rewriter.transforms.state import GradientEngine
 
 _OWN_SETTINGS = ("opset", "refused")
 _NOT_SETTINGS = ("rules", "settings", "state", "loss", "prediction", "wrt", "freeze", "stop")
@@ -115,7 +115,7 @@ class Forward:
 @dataclass(frozen=True)
 class Built:
     forward: Forward
-    engine: Engine
+    engine: GradientEngine
     results: list[ir.Value]
 
 
@@ -195,7 +195,7 @@ def _flattened(found: Any, depth: int = 3) -> list[Any]:
     return [value for item in found for value in _flattened(item, depth - 1)]
 
 
-def _declare_bodies(graph: onnx.GraphProto, engine: Engine) -> None:
+def _declare_bodies(graph: onnx.GraphProto, engine: GradientEngine) -> None:
     """Sizes stay open, since the inputs' may change."""
     for body in (body for node in protos.all_nodes(graph.node) for body in protos.bodies(node)):
         for value in (*body.input, *body.output):
@@ -216,7 +216,7 @@ def _default_opset(case: Case, functions: Sequence[ir.Function]) -> int:
     return max(schemas.OLDEST_TARGET, *firsts, *(function.opset_imports.get("", 0) for function in functions), 0)
 
 
-def _settings(case: Case, setup: Setup, engine: Engine) -> dict[str, Any]:
+def _settings(case: Case, setup: Setup, engine: GradientEngine) -> dict[str, Any]:
     """A name that is no option is taken for a setting of `--set`, if the example has a loss or an optimizer."""
     known = [*_OWN_SETTINGS, *(name for name in options.names() if name not in _NOT_SETTINGS)]
     has_marker = any(setting.name in OWNERS.values() for setting in case.syntax.settings)

@@ -13,7 +13,6 @@ import onnx_ir as ir
 from rewriter.base.diagnostics import RewriterError
 from rewriter.engine import selection, worklist
 from rewriter.engine.passes import Pass
-from rewriter.engine.state import Engine
 from rewriter.io import saving
 from rewriter.ir import ordering
 from rewriter.ir.program import all_nodes
@@ -28,6 +27,7 @@ from rewriter.prove.cases import Forward, check_sizes
 from rewriter.transforms import blockers, tangents
 from rewriter.transforms.phases import DECOMPOSE
 from rewriter.transforms.reverse import backward
+from rewriter.transforms.state import GradientEngine
 
 
 class Use(NamedTuple):
@@ -118,12 +118,12 @@ def _differentiate(job: Job, decompose: bool) -> None:
         job.gradients[x] = found.get(x) or tangents.zeros_like(engine.op, x)
 
 
-def _all_sources(engine: Engine) -> dict[ir.Value, frozenset[str]]:
+def _all_sources(engine: GradientEngine) -> dict[ir.Value, frozenset[str]]:
     tensors = {*(firing.tensor for firing in engine.trace), *(cut.tensor for cut in engine.cuts)}
     return {tensor: _sources(engine, [tensor]) for tensor in tensors if tensor is not None}
 
 
-def _sources(engine: Engine, tensors: Iterable[ir.Value | None]) -> frozenset[str]:
+def _sources(engine: GradientEngine, tensors: Iterable[ir.Value | None]) -> frozenset[str]:
     """The inputs and weights that these tensors vary with. A body's input may vary with any."""
     program, seen, pending = engine.program, set(), list(tensors)
     while pending:
@@ -137,7 +137,7 @@ def _sources(engine: Engine, tensors: Iterable[ir.Value | None]) -> frozenset[st
     return frozenset(value.name or "" for value in seen if value.producer() is None)
 
 
-def _note_blockers(engine: Engine, result: Rewritten) -> None:
+def _note_blockers(engine: GradientEngine, result: Rewritten) -> None:
     if isinstance(result.error, blockers.MissingGradient):
         result.blocked = _sources(engine, (blocker.node.inputs[blocker.edge] for blocker in engine.blockers))
         for node in {blocker.node for blocker in engine.blockers} - engine.program.retired:

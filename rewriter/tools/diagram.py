@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from rewriter.base.diagnostics import Span
-from rewriter.engine.state import Engine, Firing
+from rewriter.engine.state import Firing
 from rewriter.ir import ordering, schemas
 from rewriter.ir.facts import Fact
 from rewriter.ir.inference import stored_tensor
@@ -17,6 +17,7 @@ from rewriter.ir.program import describe, subgraphs
 from rewriter.lang.rules import Rule
 from rewriter.model.provenance import scope_of
 from rewriter.pipeline.job import Job
+from rewriter.transforms.state import GradientEngine
 
 
 class Hop(NamedTuple):
@@ -75,7 +76,7 @@ def type_text(fact: Fact) -> str:
 
 class Diagram:
     def __init__(self, job: Job) -> None:
-        self.engine: Engine = job.engine
+        self.engine: GradientEngine = job.engine
         self.nodes: dict[ir.Node, Node] = {}
         self.tensors: dict[ir.Value, Tensor] = {}
         self.extra_nodes: list[Node] = []

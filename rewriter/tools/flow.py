@@ -10,10 +10,10 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from rewriter.base.diagnostics import listed
-from rewriter.engine.state import CAPTURED, Step, Sweep
 from rewriter.ir import ordering, schemas
 from rewriter.pipeline.job import Job
 from rewriter.tools.diagram import Diagram, Hop, Node, Tensor, connect
+from rewriter.transforms.state import CAPTURED, Step, Sweep
 
 _LONGEST_BYPASS = 8
 _MOST_OBSTACLES = 8

@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 
 from rewriter.base.diagnostics import Fault, OptionError
-from rewriter.engine.state import Engine
 from rewriter.ir import schemas
 from rewriter.ir.facts import Fact
 from rewriter.lang import tree
@@ -19,12 +18,13 @@ from rewriter.lang.rules import Rule
 from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.options import Options
 from rewriter.tools.tracing import Site
+from rewriter.transforms.state import GradientEngine
 
 
 class _Instance:
     """Builds the nodes of a pattern on arrays."""
 
-    def __init__(self, engine: Engine, arguments: Sequence[Any], named: Mapping[str, Any]) -> None:
+    def __init__(self, engine: GradientEngine, arguments: Sequence[Any], named: Mapping[str, Any]) -> None:
         self.engine, self.arguments, self.named = engine, list(arguments), dict(named)
         self.bound: dict[str, Any] = {}
         self.feed: dict[ir.Value, np.ndarray] = {}

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from rewriter.engine.state import Engine
 from rewriter.ir import ordering
 from rewriter.model import roles
 from rewriter.transforms import activity
+from rewriter.transforms.state import GradientEngine
 
 # How far, in nodes, the parts of one formula lie from each other.
 _NEAR = 12
@@ -88,7 +88,7 @@ class _Flow:
         return found[1:]
 
 
-def find_candidates(engine: Engine, weights: Sequence[ir.Value], starts: Sequence[ir.Value]) -> list[Candidate]:
+def find_candidates(engine: GradientEngine, weights: Sequence[ir.Value], starts: Sequence[ir.Value]) -> list[Candidate]:
     """Few tensors that cover all suspects, the one that covers most first."""
     nodes = ordering.ancestors(engine.program.graph, starts)
     edges = {
@@ -125,13 +125,13 @@ def find_candidates(engine: Engine, weights: Sequence[ir.Value], starts: Sequenc
             return [candidate for value, candidate in found.items() if candidate.tensor is value]
 
 
-def _roles(engine: Engine, node: ir.Node | None) -> set[str]:
+def _roles(engine: GradientEngine, node: ir.Node | None) -> set[str]:
     edges = () if node is None else range(len(node.inputs))
     return {word for edge in edges if node for word in (roles.at(engine, node, edge) or "").split()}
 
 
 def _suspects(
-    engine: Engine, flow: _Flow, node: ir.Node, in_loss: bool, starts: Sequence[ir.Value]
+    engine: GradientEngine, flow: _Flow, node: ir.Node, in_loss: bool, starts: Sequence[ir.Value]
 ) -> Iterator[_Suspect]:
     if len(flow.operands[node]) != 2 or list(node.inputs) != flow.operands[node]:
         return

@@ -12,7 +12,6 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import Fault, OptionError
 from rewriter.engine import selection, worklist
-from rewriter.engine.state import Engine
 from rewriter.io import saving
 from rewriter.ir import ordering, schemas
 from rewriter.ir.inference import stored_tensor
@@ -26,13 +25,14 @@ from rewriter.pipeline.passes import CLOSING
 from rewriter.transforms import tangents
 from rewriter.transforms.blockers import snake_case
 from rewriter.transforms.phases import DECOMPOSE, GRADIENT
+from rewriter.transforms.state import GradientEngine
 
 
 @dataclass(frozen=True)
 class Site:
     """A node that a rule is to be traced at, in a graph that the trace uses up."""
 
-    engine: Engine
+    engine: GradientEngine
     node: ir.Node
     edge: int | None = None
     gradients: Sequence[ir.Value | None] | None = None
@@ -108,7 +108,7 @@ def _identifier(wanted: str, names: Mapping[Any, str]) -> str:
 
 
 def _parameters(
-    engine: Engine, root: ir.Node, found: Found, gradients: Sequence[ir.Value | None]
+    engine: GradientEngine, root: ir.Node, found: Found, gradients: Sequence[ir.Value | None]
 ) -> dict[ir.Value, str]:
     """The tensors at which the pattern ends, in its order, and then the gradients. Constants stay inside."""
     bound = {
@@ -133,7 +133,9 @@ def _parameters(
     return names
 
 
-def _cut_out(engine: Engine, names: dict[ir.Value, str], results: list[ir.Value], rule: Rule) -> onnx.ModelProto:
+def _cut_out(
+    engine: GradientEngine, names: dict[ir.Value, str], results: list[ir.Value], rule: Rule
+) -> onnx.ModelProto:
     """Make the engine's graph the function from `names` to `results`. Only markers are rewritten further."""
     op, program, graph = engine.op, engine.program, engine.program.graph
     graph.outputs.clear()

@@ -91,7 +91,7 @@ def _priority(winner: Rule, loser: Rule) -> str:
 
 
 def _attempt(
-    engine: Engine, rule: Rule, node: ir.Node, gradients: selection.Gradients | None = None
+    engine: Engine, rule: Rule, node: ir.Node, gradients: selection.Carried | None = None
 ) -> Mismatch | dict[int, ir.Value]:
     """The tensor in focus for each input that fits, or the most telling mismatch."""
     try:

@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
-import signal
 import threading
 import time
-import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from rewriter.base import progress
-from rewriter.base.diagnostics import RunError, counted
+from rewriter.base.diagnostics import RunError, counted, listed
 from rewriter.data import datasets
 from rewriter.data.datasets import Dataset
-from rewriter.training import curves
+from rewriter.io import loading
+from rewriter.training import curves, custody, divergence, signals, storage
 from rewriter.training.curves import Epoch
-from rewriter.training.plan import Course, Plan, Say, open_trainer, spare_old_checkpoint
+from rewriter.training.learner import Learner
+from rewriter.training.plan import Course, Plan, Say, check_files, open_learner
 from rewriter.training.schedule import Schedule
-from rewriter.training.trainer import Trainer
 
 SAVE_EVERY = 120.0  # seconds
+_LOWER_RATE = "start anew with a lower --lr or with --clip-norm, and see that the inputs are scaled"
 _EPOCHS, _BATCH_SIZE, _MOST_WARNINGS = 10, 32, 3
 
 
@@ -43,14 +41,15 @@ class Position:
 def train(plan: Plan, say: Say) -> None:
     if plan.plot:
         curves.check_plot(plan.plot)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the summary has them
-        trainer, course = open_trainer(plan, say)
-    Run(plan, trainer, course, say).complete()
+    check_files(plan, model := loading.load(plan.model), plan.course)
+    with custody.held(plan.checkpoint):
+        learner, course = open_learner(plan, model, say)
+        Run(plan, learner, course, say).complete()
 
 
 class Run:
-    def __init__(self, plan: Plan, trainer: Trainer, course: Course, say: Say) -> None:
-        self.plan, self.trainer, self.say, self.seed = plan, trainer, say, trainer._options.seed or 0
+    def __init__(self, plan: Plan, learner: Learner, course: Course, say: Say) -> None:
+        self.plan, self.learner, self.say, self.seed = plan, learner, say, learner.options.seed or 0
         self.data, self.held_out = self._read(course)
         self.course = course = dataclasses.replace(
             course,
@@ -67,10 +66,10 @@ class Run:
                 f"the model takes batches of exactly {self.size}, so --batch-size must be a multiple of that, "
                 f"not {wanted}; or export the model with a symbolic batch size"
             )
-        trainer._accumulate = (course.accumulate or 1) * wanted // self.size
-        updates = math.ceil(len(self.data.parts(self.size)) / trainer._accumulate)
-        trainer._schedule = Schedule(course.warmup or 0, course.decay, updates * self.epochs)
-        self.digest, saved = self.data.digest(), trainer._progress
+        learner.accumulate = (course.accumulate or 1) * wanted // self.size
+        updates = math.ceil(len(self.data.parts(self.size)) / learner.accumulate)
+        learner.schedule = Schedule(course.warmup or 0, course.decay, updates * self.epochs)
+        self.digest, saved = self.data.digest(), learner.progress
         if saved.get("data", self.digest) != self.digest:
             raise RunError(
                 f"the run in the checkpoint {plan.checkpoint} was begun on other data than {plan.data}; to go on with "
@@ -79,12 +78,15 @@ class Run:
         self.position = Position(**{f.name: saved[f.name] for f in dataclasses.fields(Position) if f.name in saved})
         self.position.history = [Epoch(*entry) for entry in self.position.history]
         self._saved_at, self._warnings = time.monotonic(), 0
+        self._sample = divergence.sample(self.data, self.size, datasets.shuffled(self.data.rows, self.seed, 1))
+        self._start: divergence.Losses = saved.get("start_losses", [])
+        self._masks = set(divergence.not_finite(learner))  # a model may store an infinity on purpose
 
     def _read(self, course: Course) -> tuple[Dataset, Dataset | None]:
-        found = datasets.read_for(self.trainer._graph.inputs, self.plan.data, course.label, course.decimal)
+        found = datasets.read_for(self.learner.inputs, self.plan.data, course.label, course.decimal)
         if isinstance(course.validation, str):
             held_out = datasets.read_for(
-                self.trainer._graph.inputs, course.validation, course.label, course.decimal, found.classes
+                self.learner.inputs, course.validation, course.label, course.decimal, found.classes
             )
             if found.layout and held_out.layout and found.layout != held_out.layout:
                 raise RunError(
@@ -97,31 +99,61 @@ class Run:
     def complete(self) -> None:
         plan, history = self.plan, self.position.history
         self._introduce()
-        if self.trainer._reader is None:
-            spare_old_checkpoint(plan.checkpoint, self.say)
+        if self.learner.reader is None:
+            self._keep_old_run()
         if self.held_out is not None and not history and not self.position.batches:
             self.say("before", _validation_text(*self._validate()))
-        advised = False
-        with _deferred_interrupt() as interrupted:
+        self._start = self._start or self._sample_losses()
+        advised = diverged = False
+        with signals.deferred() as interrupted:
             while len(history) < self.epochs:
                 self._epoch(interrupted)
+                if not diverged and divergence.is_far_above(history[-1].loss, self._first_loss):
+                    diverged = self._warn_if_diverged()
                 if not advised and (advised := bool(advice := curves.advice(history, self._classes()))):
                     self.say("warning", advice or "")
+        if not diverged:  # no epoch's loss shows what the last updates did
+            self._warn_if_diverged()
         curves.write_log(history, plan.log)
-        self.trainer.export(plan.output)
+        storage.export_model(self.learner, plan.output)
         if plan.plot:
             curves.plot(history, plan.plot)
         if skipped := sum(entry.skipped for entry in history):
             self.say("warning", f"in all, {skipped:,} of the batches were skipped, since they were not finite")
         self.say("wrote", ", ".join(filter(None, [plan.output, plan.checkpoint, plan.log, plan.plot])))
 
+    def _keep_old_run(self) -> None:
+        path = self.plan.checkpoint
+        if (copy := custody.keep_copy(path)) is None:
+            return
+        if copy.is_finished:
+            self.say("note", f"{path} holds a finished run; it is kept as {copy.path}")
+        else:
+            self.say(
+                "warning", f"{path} holds an unfinished run, which --resume would go on with; it is kept as {copy.path}"
+            )
+
+    @property
+    def _first_loss(self) -> float:
+        return divergence.mean(self._start, self._start)
+
+    def _sample_losses(self) -> divergence.Losses:
+        return divergence.losses(self.learner, self.data, self._sample)
+
+    def _warn_if_diverged(self) -> bool:
+        loss = divergence.mean(self._sample_losses(), self._start)
+        if diverged := divergence.is_far_above(loss, self._first_loss):
+            change = f"on the same rows, its loss has gone from {self._first_loss:.4g} to {loss:.4g}"
+            self.say("warning", f"the run has diverged: {change}; {_LOWER_RATE}")
+        return diverged
+
     def _introduce(self) -> None:
-        trainer, position, left = self.trainer, self.position, self.data.rows % self.size
-        for warning in trainer.report.warnings:
+        learner, position, left = self.learner, self.position, self.data.rows % self.size
+        for warning in learner.report.warnings:
             self.say("warning", warning)
-        self.say("", str(dataclasses.replace(trainer.report, added_inputs=[])))
+        self.say("", str(dataclasses.replace(learner.report, added_inputs=[])))
         aside = f", and {self.held_out.rows:,} for validation" if self.held_out else ""
-        several = f", {trainer._accumulate} to an update" if trainer._accumulate > 1 else ""
+        several = f", {learner.accumulate} to an update" if learner.accumulate > 1 else ""
         self.say(
             "data", f"{counted(self.data.rows, 'row')} in batches of {min(self.size, self.data.rows)}{several}{aside}"
         )
@@ -129,13 +161,13 @@ class Run:
             self.say("note", note)
         if self.data.fixed and left:
             self.say("note", f"the model's batch size is fixed, so each epoch leaves out {counted(left, 'row')}")
-        self.say("schedule", f"{counted(self.epochs, 'epoch')}, seed {self.seed}, rate: {trainer._schedule}")
-        if trainer._reader is not None:
+        self.say("schedule", f"{counted(self.epochs, 'epoch')}, seed {self.seed}, rate: {learner.schedule}")
+        if learner.reader is not None:
             more = f"{position.batches:,} more batch{'es' * (position.batches != 1)}"
             self.say("resumed", f"after {counted(len(position.history), 'epoch')} and {more}")
 
     def _epoch(self, interrupted: threading.Event) -> None:
-        trainer, position, number = self.trainer, self.position, len(self.position.history) + 1
+        learner, position, number = self.learner, self.position, len(self.position.history) + 1
         parts = self.data.parts(self.size, datasets.shuffled(self.data.rows, self.seed, number))
         with progress.meter(f"epoch {number}/{self.epochs}", len(parts), "batch") as advance:
             advance(position.batches)
@@ -148,15 +180,16 @@ class Run:
                 self._step(part)
                 advance(1)
         if not position.rows:
+            self._warn_if_diverged()
             raise RunError(
                 f"no batch of epoch {number} had a finite loss and gradient, so nothing is exported; "
                 "look for NaN in the data, or start anew with a lower --lr"
             )
-        trainer.update()
-        rate = trainer.lr * trainer._schedule.factor(max(trainer.steps - 1, 0))
+        learner.update()
+        rate = learner.lr * learner.schedule.factor(max(learner.steps - 1, 0))
         held = self._validate() if self.held_out else (None, None)
         entry = Epoch(
-            number, trainer.steps, position.loss_sum / position.rows, held[0], held[1], rate, position.skipped
+            number, learner.steps, position.loss_sum / position.rows, held[0], held[1], rate, position.skipped
         )
         position.history.append(entry)
         self.position = Position(position.history)
@@ -166,28 +199,34 @@ class Run:
         self.say(f"epoch {number}", ", ".join(filter(None, texts)))
 
     def _step(self, part: np.ndarray) -> None:
-        position, skipped = self.position, self.trainer.skipped
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            loss = self.trainer.step(self.data.batch(part))
+        position = self.position
+        loss, _, skipped = self.learner.step(self.data.batch(part))
         position.batches += 1
-        if self.trainer.skipped == skipped:
+        if not skipped:
             position.loss_sum, position.rows = position.loss_sum + loss * len(part), position.rows + len(part)
             return
         position.skipped, self._warnings = position.skipped + 1, self._warnings + 1
-        if caught and self._warnings <= _MOST_WARNINGS:
-            self.say("warning", str(caught[-1].message))
+        if self._warnings <= _MOST_WARNINGS:
+            self.say("warning", skipped)
 
     def _save(self) -> None:
-        self.trainer._progress = {**vars(self.position), "course": vars(self.course), "data": self.digest}
-        self.trainer.save(self.plan.checkpoint)
+        """Weights that are not finite cannot be trained on, so they never replace those in the checkpoint."""
+        if spoilt := [name for name in divergence.not_finite(self.learner) if name not in self._masks]:
+            raise RunError(
+                f"the run has diverged: there is NaN or inf in {listed(spoilt)}, which is neither saved nor exported; "
+                f"{_LOWER_RATE}"
+            )
+        own = {"course": vars(self.course), "data": self.digest, "start_losses": self._start}
+        self.learner.progress = vars(self.position) | own
+        storage.save(self.learner, self.plan.checkpoint)
         self._saved_at = time.monotonic()
 
     def _validate(self) -> tuple[float, float | None]:
         assert self.held_out is not None
-        trainer, total, rows, hits = self.trainer, 0.0, 0, []
+        learner, total, rows, hits = self.learner, 0.0, 0, []
         for part in self.held_out.parts(self.size):
-            outputs = trainer.predict(batch := self.held_out.batch(part))
-            loss = float(outputs.pop(trainer.report.loss or "").sum(dtype=np.float64))
+            outputs = learner.predict(batch := self.held_out.batch(part))
+            loss = float(outputs.pop(learner.report.loss or "").sum(dtype=np.float64))
             if math.isfinite(loss):
                 total, rows = total + loss * len(part), rows + len(part)
             hits.append(self._hits(batch, outputs))
@@ -196,18 +235,22 @@ class Run:
 
     def _hits(self, batch: datasets.Arrays, outputs: datasets.Arrays) -> np.ndarray:
         """Whether each row's highest score is at its label, where the model has just one row of scores for each."""
-        options = self.trainer._options
+        options = self.learner.options
         scores = [outputs[name] for name in options.prediction or outputs if name in outputs]
-        for spec in self.trainer._graph.inputs:
+        for spec in self.learner.inputs:
             for bounds in (bounds for bounds in spec.bounds if bounds.what == "classes"):
                 labels = batch[spec.name]
                 fitting = [array for array in scores if array.shape == (*labels.shape, bounds.high + 1)]
-                if len(fitting) == 1 and options.class_axis in (None, -1, labels.ndim) and labels.ndim < 3:
+                if (
+                    len(fitting) == 1
+                    and options.attributes["Loss"].get("class_axis") in (None, -1, labels.ndim)
+                    and labels.ndim < 3
+                ):
                     return (fitting[0].argmax(-1) == labels)[labels != bounds.also].reshape(-1)
         return np.zeros(0, bool)
 
     def _classes(self) -> int | None:
-        limits = [b.high for spec in self.trainer._graph.inputs for b in spec.bounds if b.what != "indices"]
+        limits = [b.high for spec in self.learner.inputs for b in spec.bounds if b.what != "indices"]
         return int(limits[0]) + 1 if len(limits) == 1 and 0 < limits[0] < math.inf else None
 
 
@@ -215,26 +258,3 @@ def _validation_text(loss: float | None, accuracy: float | None) -> str:
     if loss is None:
         return ""
     return f"validation loss {loss:#.5g}" + ("" if accuracy is None else f", accuracy {accuracy:.1%}")
-
-
-@contextlib.contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM only set the event, so that the run stops between two batches. A second one acts at once."""
-    event = threading.Event()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.getsignal(number) for number in numbers}
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def note(*_: object) -> None:
-        event.set()
-        restore()
-
-    for number in numbers:
-        signal.signal(number, note)
-    try:
-        yield event
-    finally:
-        restore()

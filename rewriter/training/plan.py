@@ -1,25 +1,25 @@
-"""What `rewriter train` is asked to do, and the trainer for it: a new one, or the one in a checkpoint."""
+"""What `rewriter train` is asked to do, and the learner for it: a new one, or the one in a checkpoint."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
-import json
 import os
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import onnx_ir as ir
+
 from rewriter.base import files
-from rewriter.base.diagnostics import OptionError, RewriterError
-from rewriter.io import loading, saving, tensor_files
-from rewriter.lang.files import read_sources
-from rewriter.pipeline.options import flag, normalised
-from rewriter.training import checkpoints
+from rewriter.base.diagnostics import OptionError
+from rewriter.io import saving
+from rewriter.lang.given import paths
+from rewriter.lang.rulesets import RuleSet
+from rewriter.pipeline.options import Options, flag, normalised
+from rewriter.training import checkpoints, custody, storage
+from rewriter.training.learner import Learner
 from rewriter.training.schedule import whole_number
-from rewriter.training.trainer import Trainer
 
 Say = Callable[[str, str], None]
 """Takes a label, such as "warning", and a text."""
@@ -61,67 +61,81 @@ class Plan:
     """Those of `apply`."""
     runtime: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if "rules" in self.keywords:  # once, since a pipe cannot be read again
+            object.__setattr__(self, "keywords", self.keywords | {"rules": normalised("rules", self.keywords["rules"])})
 
-def open_trainer(plan: Plan, say: Say) -> tuple[Trainer, Course]:
-    """Each file that will be written is checked first, so that no training is done in vain."""
-    model = loading.load(plan.model)
-    held_out = [plan.course.validation] if isinstance(plan.course.validation, str) else []
+
+def check_files(plan: Plan, model: ir.Model, course: Course) -> None:
+    """Each file that may be written is checked first, so that no input is lost, and no training is done in vain."""
+    read = [*saving.sources(model), plan.data, *paths(plan.keywords.get("rules", ()))]
+    read += [course.validation] if isinstance(course.validation, str) else []
     outputs = {"-o": plan.output, "--checkpoint": plan.checkpoint, "--log": plan.log, "--plot": plan.plot}
     given = [(name, path) for name, path in outputs.items() if path is not None]
     for _, path in given:
-        files.check_writable(path, [*saving.sources(model), plan.data, *held_out, *plan.keywords.get("rules", ())])
+        files.check_writable(path, read)
     for (first, a), (second, b) in itertools.combinations(given, 2):
         if files.same_file(a, b) and a != os.devnull:
             raise OptionError(f"{first} and {second} are both {a}; give each a name of its own")
+    beside = custody.Companions.of(plan.checkpoint)
+    for own in (beside.lock,) if plan.resume and os.path.exists(plan.checkpoint) else beside:
+        if any(files.same_file(own, path) for path in (*read, *(path for _, path in given))):
+            raise OptionError(f"--checkpoint {plan.checkpoint} needs the name {own} too; name another checkpoint")
+
+
+def open_learner(plan: Plan, model: ir.Model, say: Say) -> tuple[Learner, Course]:
     if plan.resume and os.path.exists(plan.checkpoint):
         reader = checkpoints.Reader(plan.checkpoint)
         checkpoints.check_model(reader.checkpoint, model, plan.checkpoint)
-        return _resumed(plan, Trainer._resumed(reader, model, **plan.runtime), say)
+        learner = Learner(model, **storage.saved_keywords(reader), **plan.runtime)
+        storage.restore(learner, reader)
+        course = _resumed_course(plan, learner, say)
+        check_files(plan, model, course)  # the checkpoint may name a validation file
+        return learner, course
     if plan.resume:
         say("warning", f"there is no checkpoint {plan.checkpoint} to resume, so training starts from the beginning")
-    trainer = Trainer(model, **plan.runtime, **plan.keywords)
-    trainer._model_name = os.path.basename(plan.model)
-    return trainer, plan.course
+    learner = Learner(model, **plan.runtime, **plan.keywords)
+    learner.model_name = os.path.basename(plan.model)
+    return learner, plan.course
 
 
-def _resumed(plan: Plan, trainer: Trainer, say: Say) -> tuple[Trainer, Course]:
-    """A flag that is left out keeps its saved value. Only --epochs and --lr may differ from it."""
-    saved = {**vars(trainer._options), **trainer._progress.get("course", {})}
-    saved |= {"seed": saved["seed"] or 0, "rules": [source.text for source in saved["rules"]]}
-    given = {key: normalised(key, value) for key, value in plan.keywords.items()}
+def _texts(sets: Iterable[RuleSet]) -> list[str]:
+    return [source.text for home in sets for source in home.sources]
+
+
+def _changed_options(keywords: dict[str, Any], options: Options) -> dict[str, Any]:
+    """Those of the given keywords that differ from the saved options, each with its saved value."""
+    saved = options.keywords() | {"seed": options.seed or 0, "rules": _texts(options.rules)}
+    given = {key: normalised(key, value) for key, value in keywords.items()}
     if "rules" in given:
-        given["rules"] = [source.text for source in read_sources(given["rules"])]
+        given["rules"] = _texts(given["rules"])
+    if (
+        "settings" in given
+        and dataclasses.replace(options, settings=given["settings"]).attributes == options.attributes
+    ):
+        del given["settings"]  # they are only spelt otherwise
+    return {key: saved[key] for key, value in given.items() if saved.get(key, value) != value}
+
+
+def _resumed_course(plan: Plan, learner: Learner, say: Say) -> Course:
+    """A flag that is left out keeps its saved value. Only --epochs and --lr may differ from it."""
+    saved, changed = learner.progress.get("course", {}), _changed_options(plan.keywords, learner.options)
     course = {key: value for key, value in dataclasses.asdict(plan.course).items() if value is not None}
-    for key, value in {**given, **course}.items():
+    for key, value in course.items():
         names_data = key in ("label", "decimal") or (key == "validation" and isinstance(value, str))
-        if key not in ("epochs", "lr") and not names_data and saved.get(key, value) != value:
-            before = f"without {flag(key)}" if saved[key] in (None, (), [], False) else f"with {flag(key)} {saved[key]}"
-            before = "with other rules" if key == "rules" else before
+        if not names_data and saved.get(key, value) != value:
+            changed[key] = saved[key]
+    for key, value in changed.items():
+        if key not in ("epochs", "lr"):
+            before = f"without {flag(key)}" if value in (None, (), [], False) else f"with {flag(key)} {value}"
+            before = f"with other {key}" if key in ("rules", "settings") else before
+            key = "set" if key == "settings" else key
             raise OptionError(
                 f"the run in the checkpoint {plan.checkpoint} was begun {before}; "
                 f"leave out {flag(key)} to go on with it, or leave out --resume to start anew"
             )
-    if given.get("lr", trainer.lr) != trainer.lr:
-        say("note", f"the learning rate changes from {trainer.lr:g} to {given['lr']:g}")
-        trainer.lr = trainer.report.learning_rate = given["lr"]
-    own = {"accumulate": trainer._accumulate, "warmup": trainer._schedule.warmup, "decay": trainer._schedule.decay}
-    return trainer, Course(**{**(trainer._progress.get("course") or own), **course})
-
-
-def spare_old_checkpoint(path: str, say: Say) -> None:
-    """A new run is about to save to `path`. Whoever forgot --resume must not lose the run that lies there."""
-    if not os.path.isfile(path) or not os.path.getsize(path):
-        return
-    try:
-        named, metadata = tensor_files.open_tensors(path)
-    except RewriterError:
-        named, metadata = {}, {}
-    if not checkpoints.is_checkpoint(named, metadata):
-        raise OptionError(f"--checkpoint {path} exists, and is damaged or no checkpoint; delete it, or name another")
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        progress = json.loads(metadata["settings"])["progress"]
-        if len(progress["history"]) >= progress["course"]["epochs"]:
-            return
-    with files.atomic_write(f"{path}.previous") as copy, open(path, "rb") as source:
-        shutil.copyfileobj(source, copy)
-    say("warning", f"{path} holds an unfinished run, which --resume would go on with; it is kept as {path}.previous")
+    if (rate := normalised("lr", plan.keywords.get("lr", learner.lr))) != learner.lr:
+        say("note", f"the learning rate changes from {learner.lr:g} to {rate:g}")
+        learner.lr = learner.report.learning_rate = rate
+    own = {"accumulate": learner.accumulate, "warmup": learner.schedule.warmup, "decay": learner.schedule.decay}
+    return Course(**{**(saved or own), **course})

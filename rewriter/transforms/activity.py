@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import Message
 from rewriter.engine import selection
-from rewriter.engine.state import CAPTURED, Cut, Engine
 from rewriter.ir import ordering
 from rewriter.lang.rules import Rule
 from rewriter.transforms import quantised
 from rewriter.transforms.phases import GRADIENT
+from rewriter.transforms.state import CAPTURED, Cut, GradientEngine
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Activity:
         return {CAPTURED: Message("its body reads a tensor that needs a gradient", "no-rule")}
 
 
-def analyse(engine: Engine, nodes: Sequence[ir.Node], wrt: Iterable[ir.Value]) -> Activity:
+def analyse(engine: GradientEngine, nodes: Sequence[ir.Node], wrt: Iterable[ir.Value]) -> Activity:
     sources = frozenset(wrt)
     program, activity = engine.program, Activity(set(sources), sources)
     varied, codes = activity.varied, quantised.Codes(engine)
@@ -64,12 +64,12 @@ def analyse(engine: Engine, nodes: Sequence[ir.Node], wrt: Iterable[ir.Value]) -
     return activity
 
 
-def _detaching_rule(engine: Engine, value: ir.Value) -> Rule | None:
+def _detaching_rule(engine: GradientEngine, value: ir.Value) -> Rule | None:
     origin = engine.origins.get(value.producer()) if value in engine.program.detached else None  # type: ignore[arg-type]
     return origin.rule if origin else None
 
 
-def _cutting_rule(engine: Engine, rules: list[Rule], node: ir.Node, edge: int) -> Rule | None:
+def _cutting_rule(engine: GradientEngine, rules: list[Rule], node: ir.Node, edge: int) -> Rule | None:
     cuts = [rule for rule in rules if rule.cut]
     if not cuts or next(selection.matches(engine, cuts, node, edge), None) is None:
         return None
@@ -77,13 +77,15 @@ def _cutting_rule(engine: Engine, rules: list[Rule], node: ir.Node, edge: int) -
     return match.rule if match and match.rule.cut else None
 
 
-def _is_bridged(engine: Engine, rules: list[Rule], node: ir.Node, edge: int, varied: Collection[ir.Value]) -> bool:
+def _is_bridged(
+    engine: GradientEngine, rules: list[Rule], node: ir.Node, edge: int, varied: Collection[ir.Value]
+) -> bool:
     """A rule of several nodes can carry a gradient across an integer tensor, as around quantisation."""
     deep = [rule for rule in rules if rule.deep]
     return bool(deep) and any(match.focus in varied for match in selection.matches(engine, deep, node, edge))
 
 
-def emitted_since(engine: Engine, start: int, results: Sequence[ir.Value]) -> list[ir.Node]:
+def emitted_since(engine: GradientEngine, start: int, results: Sequence[ir.Value]) -> list[ir.Node]:
     """Of the nodes emitted into the present graph since `start`, those that `results` need, in dependency order."""
     fresh = set(engine.program.emitted[start:])
     found = ordering.ancestors(engine.op.graph, results, reads=lambda n: ordering.operands(n) if n in fresh else [])

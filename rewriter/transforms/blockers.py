@@ -11,12 +11,12 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import Fault, Message, RewriterError, Unknown, counted
 from rewriter.engine import selection
-from rewriter.engine.selection import Gradients, Match
-from rewriter.engine.state import CAPTURED, Blocker, Engine
+from rewriter.engine.selection import Match
 from rewriter.ir import schemas
 from rewriter.ir.program import all_nodes, describe
 from rewriter.lang.matching import Mismatch
 from rewriter.transforms.phases import GRADIENT
+from rewriter.transforms.state import CAPTURED, Blocker, GradientEngine, Gradients
 from rewriter.transforms.tangents import Terms
 
 NO_RULE = Message("", "no-rule")
@@ -33,7 +33,7 @@ def reason(fault: Fault, match: Match | None = None, start: str = "") -> Message
     return Message(f"{start}{fault}", fault.code, [match.rule.name] if match else [])
 
 
-def record(engine: Engine, node: ir.Node, gradients: Gradients, missing: dict[int, Message]) -> Terms:
+def record(engine: GradientEngine, node: ir.Node, gradients: Gradients, missing: dict[int, Message]) -> Terms:
     """Stand-ins for the gradients let the sweep go on, so that one run finds all blockers."""
     named = [*(step.node for step in (engine.origins[node].lineage() if node in engine.origins else ())), node]
     outputs = [value for value, g in zip(node.outputs, gradients) if g is not None]
@@ -48,7 +48,7 @@ def record(engine: Engine, node: ir.Node, gradients: Gradients, missing: dict[in
     return terms
 
 
-def _near(engine: Engine, node: ir.Node, edge: int, gradients: Gradients) -> Message:
+def _near(engine: GradientEngine, node: ir.Node, edge: int, gradients: Gradients) -> Message:
     """Why the first rule for this input did not fit."""
     for rule in selection.candidates(engine, GRADIENT, node):
         failure = None if rule.cut or rule.deep else selection.attempt(engine, rule, node, edge, gradients)
@@ -57,7 +57,7 @@ def _near(engine: Engine, node: ir.Node, edge: int, gradients: Gradients) -> Mes
     return NO_RULE
 
 
-def raise_if_blocked(engine: Engine) -> None:
+def raise_if_blocked(engine: GradientEngine) -> None:
     groups: dict[tuple[str, int, str], list[Blocker]] = {}
     for blocker in reversed(engine.blockers):  # they were found against the flow
         operator = schemas.operator_text(blocker.node.domain, blocker.node.op_type)
@@ -75,7 +75,7 @@ def raise_if_blocked(engine: Engine) -> None:
         raise MissingGradient("\n".join(lines), rules=dict.fromkeys(n for b in engine.blockers for n in b.reason.rules))
 
 
-def _misspelt(engine: Engine, operator: str) -> str:
+def _misspelt(engine: GradientEngine, operator: str) -> str:
     """A rule of the user's for an operator that is nearly this one, and that the model lacks."""
     present = {(node.domain, node.op_type) for node in all_nodes(engine.program.graph)}
     rules = engine.library.given_rules
@@ -88,7 +88,7 @@ def snake_case(name: str) -> str:
     return re.sub(r"\W", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name), flags=re.A).lower()
 
 
-def starting_rule(engine: Engine, blocker: Blocker) -> str:
+def starting_rule(engine: GradientEngine, blocker: Blocker) -> str:
     """A rule whose pattern fits the blocked node."""
     node, signature = blocker.node, engine.program.signature(blocker.node)
     letters = "x" if blocker.arity == 1 else string.ascii_lowercase.replace("g", "")

@@ -6,20 +6,19 @@ from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from rewriter.engine.selection import Gradients
-from rewriter.engine.state import Engine
 from rewriter.ir import bodies, copying, ordering
 from rewriter.ir.facts import Fact
 from rewriter.transforms import activity, tangents
+from rewriter.transforms.state import GradientEngine, Gradients
 from rewriter.transforms.tangents import Terms
 
 Sums = dict[ir.Value, tuple[ir.Value, ir.Value]]
 """For each outer tensor that gets a gradient, its sum over the trips before and after this one."""
-Backward = Callable[[Engine, Sequence[ir.Node], Terms, Collection[ir.Value]], dict[ir.Value, ir.Value]]
+Backward = Callable[[GradientEngine, Sequence[ir.Node], Terms, Collection[ir.Value]], dict[ir.Value, ir.Value]]
 
 
 class Body:
-    def __init__(self, engine: Engine, backward: Backward) -> None:
+    def __init__(self, engine: GradientEngine, backward: Backward) -> None:
         self.engine, self.backward = engine, backward
         self.op, self.program = engine.op, engine.program
         self.graph = ir.Graph([], [], nodes=[], name=engine.op.label)
@@ -80,7 +79,7 @@ class Body:
 
 
 def live_states(
-    engine: Engine,
+    engine: GradientEngine,
     body: ir.Graph,
     first_input: int,
     first_output: int,

@@ -12,8 +12,6 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from rewriter.base.diagnostics import Unknown
-from rewriter.engine.selection import Gradients
-from rewriter.engine.state import Engine
 from rewriter.ir import copying, ordering
 from rewriter.ir.copying import View
 from rewriter.ir.facts import Fact
@@ -22,11 +20,14 @@ from rewriter.lang import bundle
 from rewriter.transforms import recording, tangents
 from rewriter.transforms.activity import Activity
 from rewriter.transforms.bodies import Backward, Body, Sums, Terms, live_states
+from rewriter.transforms.state import GradientEngine, Gradients
 
 _BRANCHES = ("then_branch", "else_branch")
 
 
-def differentiate(engine: Engine, node: ir.Node, gradients: Gradients, flow: Activity, backward: Backward) -> Terms:
+def differentiate(
+    engine: GradientEngine, node: ir.Node, gradients: Gradients, flow: Activity, backward: Backward
+) -> Terms:
     program = engine.program
     captured = [v for v in ordering.captured(node) if v in flow.varied and v not in program.stopped]
     with engine.op.inside(label=f"{describe(node)[-120:]}/gradient", share=True):
@@ -37,7 +38,12 @@ def differentiate(engine: Engine, node: ir.Node, gradients: Gradients, flow: Act
 
 
 def _if(
-    engine: Engine, node: ir.Node, gradients: Gradients, edges: list[int], captured: list[ir.Value], backward: Backward
+    engine: GradientEngine,
+    node: ir.Node,
+    gradients: Gradients,
+    edges: list[int],
+    captured: list[ir.Value],
+    backward: Backward,
 ) -> Terms:
     op, program, condition = engine.op, engine.program, node.inputs[0]
     assert condition is not None
@@ -81,7 +87,7 @@ def _layout_attributes(side: str, layouts: list[_Layout]) -> list[ir.Attr]:
 class _ScanBody(Body):
     """The body of a Scan that takes the forward one's trips in reverse."""
 
-    def __init__(self, engine: Engine, backward: Backward, forward: ir.Graph) -> None:
+    def __init__(self, engine: GradientEngine, backward: Backward, forward: ir.Graph) -> None:
         super().__init__(engine, backward)
         self.forward = forward
         self.stacks: dict[ir.Value, tuple[ir.Value, _Layout]] = {}
@@ -110,7 +116,12 @@ class _ScanBody(Body):
 
 
 def _scan(
-    engine: Engine, node: ir.Node, gradients: Gradients, edges: list[int], captured: list[ir.Value], backward: Backward
+    engine: GradientEngine,
+    node: ir.Node,
+    gradients: Gradients,
+    edges: list[int],
+    captured: list[ir.Value],
+    backward: Backward,
 ) -> Terms:
     forward = node.attributes["body"].value
     inputs, outputs = list(filter(None, node.inputs)), list(node.outputs)
@@ -142,7 +153,12 @@ def _scan(
 
 
 def _loop(
-    engine: Engine, node: ir.Node, gradients: Gradients, edges: list[int], captured: list[ir.Value], backward: Backward
+    engine: GradientEngine,
+    node: ir.Node,
+    gradients: Gradients,
+    edges: list[int],
+    captured: list[ir.Value],
+    backward: Backward,
 ) -> Terms:
     op, program, forward = engine.op, engine.program, node.attributes["body"].value
     inputs, outputs, carried_inputs = node.inputs[2:], list(node.outputs), list(forward.inputs[2:])
@@ -189,7 +205,7 @@ def _loop(
 
 
 def _carried_starts(
-    engine: Engine, carried: dict[int, ir.Value], gradients: Gradients, outputs: list[ir.Value], sums: Sums
+    engine: GradientEngine, carried: dict[int, ir.Value], gradients: Gradients, outputs: list[ir.Value], sums: Sums
 ) -> dict[ir.Value, ir.Value]:
     """Each carried input of the backward body, with its value on the first trip."""
     op, current = engine.op, engine.program.current

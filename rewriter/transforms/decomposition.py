@@ -6,8 +6,6 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import Fault, Message
 from rewriter.engine import firing, functions, selection, worklist
-from rewriter.engine.selection import Gradients
-from rewriter.engine.state import Engine
 from rewriter.engine.upgrade import upgrade
 from rewriter.ir import ordering
 from rewriter.ir.program import describe
@@ -15,10 +13,16 @@ from rewriter.transforms import blockers
 from rewriter.transforms.activity import Activity, emitted_since
 from rewriter.transforms.bodies import Backward, Terms
 from rewriter.transforms.phases import DECOMPOSE, PREPARE, UPGRADE
+from rewriter.transforms.state import GradientEngine, Gradients
 
 
 def through(
-    engine: Engine, node: ir.Node, gradients: Gradients, flow: Activity, missing: dict[int, Message], backward: Backward
+    engine: GradientEngine,
+    node: ir.Node,
+    gradients: Gradients,
+    flow: Activity,
+    missing: dict[int, Message],
+    backward: Backward,
 ) -> Terms:
     """The gradients of the `missing` inputs. Each comes with the reason why no rule served it."""
     op, program = engine.op, engine.program

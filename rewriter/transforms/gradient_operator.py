@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import Message, ModelError, suggestion
 from rewriter.engine import firing
-from rewriter.engine.state import Engine
 from rewriter.ir import copying, ordering, schemas
 from rewriter.ir.program import Program, all_nodes, describe
 from rewriter.lang import bundle
 from rewriter.transforms import tangents
 from rewriter.transforms.reverse import backward
+from rewriter.transforms.state import GradientEngine
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _tensors(program: Program, node: ir.Node, attribute: str) -> list[ir.Value]:
     return [program.names[name] for name in names]
 
 
-def lower(engine: Engine, requests: dict[ir.Node, Request]) -> list[Message]:
+def lower(engine: GradientEngine, requests: dict[ir.Node, Request]) -> list[Message]:
     """Lower every node, those that others differentiate first. Returns warnings."""
     program, warnings = engine.program, []
     for graph in dict.fromkeys(node.graph for node in requests):
@@ -69,7 +69,7 @@ def lower(engine: Engine, requests: dict[ir.Node, Request]) -> list[Message]:
     return warnings
 
 
-def _lower(engine: Engine, node: ir.Node, request: Request) -> list[Message]:
+def _lower(engine: GradientEngine, node: ir.Node, request: Request) -> list[Message]:
     op, program = engine.op, engine.program
     named, y = [program.current(value) for value in (*request.xs, *request.zs)], program.current(request.y)
     xs, start = named[: len(request.xs)], len(program.emitted)

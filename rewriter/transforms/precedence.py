@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import Message
 from rewriter.engine import selection
-from rewriter.engine.selection import Gradients, Match
-from rewriter.engine.state import Engine
+from rewriter.engine.selection import Match
 from rewriter.transforms import blockers
 from rewriter.transforms.activity import Activity
 from rewriter.transforms.phases import DECOMPOSE, GRADIENT
+from rewriter.transforms.state import GradientEngine, Gradients
 
 
 class Unserved(Exception):
@@ -22,7 +22,7 @@ class Unserved(Exception):
         self.reason = reason
 
 
-def rules_for(engine: Engine, node: ir.Node, edge: int, gradients: Gradients, flow: Activity) -> list[Match]:
+def rules_for(engine: GradientEngine, node: ir.Node, edge: int, gradients: Gradients, flow: Activity) -> list[Match]:
     """Raises `Unserved` if there is none, or if a decomposition of a higher rank fits the node."""
     chosen = _best(engine, node, edge, gradients, flow)
     parts = engine.under(DECOMPOSE).candidates(node)
@@ -31,7 +31,7 @@ def rules_for(engine: Engine, node: ir.Node, edge: int, gradients: Gradients, fl
     return chosen
 
 
-def _best(engine: Engine, node: ir.Node, edge: int, gradients: Gradients, flow: Activity) -> list[Match]:
+def _best(engine: GradientEngine, node: ir.Node, edge: int, gradients: Gradients, flow: Activity) -> list[Match]:
     """One rule for the edge; or rules of several nodes, if together they cover all that varies under it."""
     rules = [rule for rule in selection.candidates(engine, GRADIENT, node) if not rule.cut]
     deep: dict[Any, Match] = {}

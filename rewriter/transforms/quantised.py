@@ -7,11 +7,10 @@ from collections.abc import Callable, Collection, Mapping
 import onnx_ir as ir
 
 from rewriter.base.diagnostics import Message
-from rewriter.engine.selection import Gradients
-from rewriter.engine.state import CAPTURED, Engine
 from rewriter.ir import ordering
 from rewriter.model import roles
 from rewriter.transforms import blockers
+from rewriter.transforms.state import CAPTURED, GradientEngine, Gradients
 
 _LOST = Message("this input is quantised, and no rule carries a gradient from here back to its quantiser", "quantised")
 
@@ -19,7 +18,7 @@ _LOST = Message("this input is quantised, and no rule carries a gradient from he
 class Codes:
     """The integer tensors that hold varied ones in quantised form."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: GradientEngine) -> None:
         self.engine, self.tensors = engine, set[ir.Value]()
 
     def follow(self, node: ir.Node, varied: Collection[ir.Value], is_cut: Callable[[ir.Node, int], bool]) -> None:
@@ -46,6 +45,6 @@ class Codes:
         return next((e for e, v in reversed(read) if v in self.tensors and e not in handled and v not in stopped), None)
 
 
-def block_lost(engine: Engine, node: ir.Node, gradients: Gradients, lost: Mapping[ir.Node, int]) -> None:
+def block_lost(engine: GradientEngine, node: ir.Node, gradients: Gradients, lost: Mapping[ir.Node, int]) -> None:
     if node in lost:
         blockers.record(engine, node, gradients, {lost[node]: _LOST})

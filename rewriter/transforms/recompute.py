@@ -11,15 +11,15 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from rewriter.engine.state import Engine
 from rewriter.ir import copying, ordering
 from rewriter.ir.program import Program, all_nodes, subgraphs
 from rewriter.lang import bundle
+from rewriter.transforms.state import GradientEngine
 
 _NOMINAL_SIZE = 32  # stands for a symbolic size; only proportions matter
 
 
-def recompute(engine: Engine, results: Iterable[ir.Value], gradients: Iterable[ir.Value]) -> int:
+def recompute(engine: GradientEngine, results: Iterable[ir.Value], gradients: Iterable[ir.Value]) -> int:
     """Returns the number of stretches that are computed again."""
     program, graph = engine.program, engine.program.graph
     forward = ordering.ancestors(graph, map(program.current, results))
@@ -73,7 +73,11 @@ def _cuts(
 
 
 def _again(
-    engine: Engine, nodes: Sequence[ir.Node], activations: set[ir.Value], kept: set[ir.Value], readers: set[ir.Node]
+    engine: GradientEngine,
+    nodes: Sequence[ir.Node],
+    activations: set[ir.Value],
+    kept: set[ir.Value],
+    readers: set[ir.Node],
 ) -> None:
     op, program = engine.op, engine.program
     copies: copying.Substitution = {}

@@ -13,16 +13,16 @@ import onnx_ir as ir
 from rewriter.base import progress
 from rewriter.base.diagnostics import Fault, Unknown
 from rewriter.engine import firing, selection
-from rewriter.engine.selection import Gradients, Match
-from rewriter.engine.state import CAPTURED, Engine, Step, Sweep
+from rewriter.engine.selection import Match
 from rewriter.transforms import activity, blockers, control_flow, decomposition, precedence, quantised, tangents
 from rewriter.transforms.activity import Activity, emitted_since
 from rewriter.transforms.bodies import Terms
 from rewriter.transforms.precedence import Unserved
+from rewriter.transforms.state import CAPTURED, GradientEngine, Gradients, Step, Sweep
 
 
 def backward(
-    engine: Engine, nodes: Sequence[ir.Node], seeds: Terms, wrt: Collection[ir.Value]
+    engine: GradientEngine, nodes: Sequence[ir.Node], seeds: Terms, wrt: Collection[ir.Value]
 ) -> dict[ir.Value, ir.Value]:
     """Emit the gradient of each of `wrt` that the seeds reach through `nodes`, which are in dependency order."""
     op, program = engine.op, engine.program
@@ -57,7 +57,7 @@ def backward(
     return results
 
 
-def pullback(engine: Engine, function: Callable[..., Any], x: ir.Value, g: Any) -> Any:
+def pullback(engine: GradientEngine, function: Callable[..., Any], x: ir.Value, g: Any) -> Any:
     """The builtin: the gradient of `function` at `x`, given the gradient `g` of its result."""
     op, memo = engine.op, engine.op.memo
     argument = op.copy(x)
@@ -75,7 +75,7 @@ def pullback(engine: Engine, function: Callable[..., Any], x: ir.Value, g: Any) 
     return found.get(argument) or tangents.zeros_like(op, x)
 
 
-def _through(engine: Engine, node: ir.Node, gradients: Gradients, flow: Activity) -> Terms:
+def _through(engine: GradientEngine, node: ir.Node, gradients: Gradients, flow: Activity) -> Terms:
     """One term for each input that needs a gradient: by its rule or, failing that, through the node's parts."""
     if node.domain == "" and node.op_type in control_flow.OPERATORS:
         return _through_bodies(engine, node, gradients, flow)
@@ -89,14 +89,14 @@ def _through(engine: Engine, node: ir.Node, gradients: Gradients, flow: Activity
     return terms + decomposition.through(engine, node, gradients, flow, missing, backward) if missing else terms
 
 
-def _through_bodies(engine: Engine, node: ir.Node, gradients: Gradients, flow: Activity) -> Terms:
+def _through_bodies(engine: GradientEngine, node: ir.Node, gradients: Gradients, flow: Activity) -> Terms:
     try:
         return control_flow.differentiate(engine, node, gradients, flow, backward)
     except Unknown as unknown:
         return blockers.record(engine, node, gradients, {CAPTURED: blockers.reason(unknown)})
 
 
-def _fire(engine: Engine, match: Match) -> Terms:
+def _fire(engine: GradientEngine, match: Match) -> Terms:
     (rule, node, found), x = match, match.focus
     if x in engine.program.stopped:
         return []

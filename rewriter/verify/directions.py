@@ -18,12 +18,12 @@ import numpy as np
 import onnx_ir as ir
 
 from rewriter.base import progress
-from rewriter.engine.state import Engine, Step, Sweep
 from rewriter.ir import ordering
 from rewriter.ir.program import subgraphs
 from rewriter.lang.rules import Rule
 from rewriter.runtime.execution import CannotRun
 from rewriter.runtime.kernels import Values
+from rewriter.transforms.state import GradientEngine, Step, Sweep
 from rewriter.verify.slopes import Slope, flat, norm, precision, slope, typical
 
 TOLERANCE = 1e-3
@@ -63,7 +63,7 @@ class Balance:
 class Plan:
     """One sweep of reverse mode, laid over the forward graph as it is now, with decompositions in place."""
 
-    def __init__(self, engine: Engine, sweep: Sweep, independent: Collection[ir.Value] = ()) -> None:
+    def __init__(self, engine: GradientEngine, sweep: Sweep, independent: Collection[ir.Value] = ()) -> None:
         program, current = engine.program, engine.program.current
         self.engine, self.sweep, self.independent = engine, sweep, independent
         self.seeds = [(current(y), seed) for y, seed in sweep.seeds if y not in program.stopped]

@@ -15,22 +15,20 @@ import onnx_ir as ir
 from rewriter.base.diagnostics import OptionError, counted, listed
 from rewriter.engine import worklist
 from rewriter.engine.passes import Policy
-from rewriter.engine.state import Step, Sweep
 from rewriter.io import loading, saving
 from rewriter.io.loading import ModelLike
 from rewriter.ir import ordering, schemas
 from rewriter.ir.program import all_nodes, describe
 from rewriter.lang.rules import Rule
-from rewriter.pipeline.finishing import finish
 from rewriter.pipeline.job import Job
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.passes import APPLY, CLOSING, OPENING, attempt
-from rewriter.prove import meaning
 from rewriter.runtime import execution
 from rewriter.runtime.arrays import parts
 from rewriter.runtime.execution import CannotRun
-from rewriter.transforms.phases import DECOMPOSE, FINISH
 from rewriter.runtime.kernels import Kernel, NodeFailure, Values
+from rewriter.transforms.phases import DECOMPOSE, FINISH
+from rewriter.transforms.state import Step, Sweep
 from rewriter.verify import feeds
 from rewriter.verify.directions import Outcome, Place, Plan, Walk, is_singular
 from rewriter.verify.findings import (
@@ -335,11 +333,8 @@ class _Verifier:
     def _finished_with(self, rules: list[Rule]) -> ir.Model:
         """The result again, with only these rules of the last phase."""
         job, _ = attempt(self.model, self.options, lambda job: _rewrite(job, self.values.libraries))
-        library, names = job.engine.library, {rule.name for rule in rules}
-        job.engine.library = meaning.view(
-            library, lambda kind, key: [r for r in library.candidates(kind, key) if kind != "finish" or r.name in names]
-        )
-        return finish(job)
+        job.engine.library = job.engine.library.only(lambda rule: rule.kind != FINISH.phase or rule in rules)
+        return CLOSING.run(job).program.model
 
 
 def _run_stock(model: ir.Model, feed: Mapping[str, Any], libraries: Sequence[str], optimise: bool) -> dict[str, Any]:

@@ -11,17 +11,18 @@ from support import model
 import rewriter
 from rewriter.base.diagnostics import RuleError, Source
 from rewriter.ir import schemas
-from rewriter.lang import builtins, bundle
+from rewriter.lang import builtins, bundle, tree
 from rewriter.lang.files import decode
-from rewriter.lang.library import Library
+from rewriter.lang.given import rule_sets
 from rewriter.prove.checking import check_sources
 
 TRIES = int(os.environ.get("FUZZ", 200))
 seeded = settings(max_examples=TRIES, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
-INDEX = bundle.index()
+ENTRIES = [entry for home in bundle.sets().values() for entry in home.entries]
 ITEMS = [
-    re.findall(r'"[^"\n]*"|[\w.:]*\w|=>|\.\.\.|\S', re.sub("#.*", "", entry.source.text[entry.start : entry.end]))
-    for entry in (*INDEX.rules.values(), *INDEX.operators.values(), *INDEX.examples)
+    re.findall(r'"[^"\n]*"|[\w.:]*\w|=>|\.\.\.|\S', re.sub("#.*", "", entry.text))
+    for entry in ENTRIES
+    if entry.kind is not tree.Definition
 ]
 TOKENS = sorted({token for item in ITEMS for token in item if not token.isidentifier()} | {"Grad", "stop", "x", "_"})
 MODEL = model("g (float[N, 3] x) => (float[N, 3] y) { t = Exp (x)  y = Neg (t) }")
@@ -29,7 +30,7 @@ LEAVES = ["x", "x", "x", "g", "t", "0", "1", "-1", "2", "0.5", "1e30", "inf", "n
 LEAVES += ["[1,0]", "[[1],[]]", "shape(x)", "dim(x,0)", "int64", "bool", "(x>0)"]
 LEAVES += ['""', '"a"', "fn(a){a}", "fn(a,b){(a,b)}", "fn(){x}", "Shape(x)", "SequenceConstruct(x)", "(dim(x,0)>1)"]
 SIGNS = ["+", "-", "*", "/", "//", "%", "**", "==", "!=", "<", ">=", "in", "and", "or", "??"]
-PRELUDE = [name for name, entry in INDEX.definitions.items() if entry.source.path == bundle.PRELUDE]
+PRELUDE = bundle.sets()[bundle.PRELUDE].exports
 PLACES = ["Grad(t: Exp(@x), g) => HERE", "Grad(t: Exp(@x), g) when HERE => g", "Neg(t: Exp(x)) => { let g = x; HERE }"]
 OPERATORS = [name for domain, name in schemas.versions() if not domain]
 
@@ -67,7 +68,7 @@ def damaged(draw):
 @given(st.binary() | st.text().map(str.encode) | damaged().map(str.encode))
 def test_any_file_loads_or_gets_a_located_error(data):
     try:
-        Library([decode("mine.rules", data)])
+        rule_sets([decode("mine.rules", data)])
     except RuleError as error:
         assert re.match(r"mine\.rules:\d+:\d+: .+\n.*\n *\^+", str(error))
 

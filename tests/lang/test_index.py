@@ -4,55 +4,50 @@ import collections
 
 import pytest
 
-from rewriter.ir import schemas
-from rewriter.lang import builtins, bundle, samples, tree
-from rewriter.lang.checks import Checker
-from rewriter.lang.library import Declarations, bundled_definition, check_item
+from rewriter.lang import builtins, bundle, samples, settings, tree
+from rewriter.lang.checks import checked
 from rewriter.lang.parser import parse
-from rewriter.lang.rules import compile_rule
+from rewriter.lang.rules import reachable
 
-INDEX = bundle.index()
-
-
-@pytest.fixture(scope="module")
-def items():
-    return [item for source in INDEX.sources for item in parse(source)]
+SETS = bundle.sets()
+each_set = pytest.mark.parametrize("home", SETS.values(), ids=SETS)
 
 
-def of(kind, items):
-    return [item for item in items if isinstance(item, kind)]
+@pytest.mark.parametrize("kind", [tree.Rule, tree.Operator, tree.Setting])
+def test_no_public_name_is_taken_twice(kind):
+    names = collections.Counter(item.name for home in SETS.values() for item in home.items(kind))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
-@pytest.mark.parametrize("kind", [tree.Rule, tree.Definition, tree.Operator])
-def test_no_name_is_taken_twice(items, kind):
-    assert [name for name, count in collections.Counter(i.name for i in of(kind, items)).items() if count > 1] == []
+@each_set
+def test_no_definition_hides_a_builtin_or_an_imported_one(home):
+    assert set(home.definitions) & {*builtins.FUNCTIONS, *builtins.CONSTANTS, *samples.FUNCTIONS} == set()
+    visible = [*home.definitions, *(name for other in home.imports if other is not home for name in other.exports)]
+    assert len(set(visible)) == len(visible)
 
 
-def test_no_definition_hides_a_builtin():
-    assert set(INDEX.definitions) & {*builtins.FUNCTIONS, *builtins.CONSTANTS, *samples.FUNCTIONS} == set()
+@each_set
+def test_the_index_holds_the_same_items_and_they_pass_the_static_checks(home):
+    assert checked(home).items() == parse(home.sources[0])
 
 
-def test_the_index_holds_the_same_items(items):
-    assert [entry.item for entry in INDEX.rules.values()] == of(tree.Rule, items)
-    assert [entry.item for entry in INDEX.examples] == of(tree.Example, items)
-    assert {name: entry.item for name, entry in INDEX.definitions.items()} == {
-        item.name: item for item in of(tree.Definition, items)
-    }
-    assert {key: entry.item for key, entry in INDEX.operators.items()} == {
-        schemas.operator_id(item.name): item for item in of(tree.Operator, items)
-    }
-
-
-def test_the_index_files_each_rule_under_its_kind_and_operators(items):
+@each_set
+def test_the_index_files_each_rule_under_its_kind_and_operators(home):
     expected = collections.defaultdict(list)
-    for rule in (compile_rule(item, True, bundled_definition) for item in of(tree.Rule, items)):
+    for rule in home.rules.values():
         for operator in rule.operators:
             expected[rule.kind, operator].append(rule.name)
-    assert INDEX.by_operator == expected
+    assert home.by_operator == expected
 
 
-def test_every_item_passes_the_static_checks_and_every_priority_names_a_rule(items):
-    checker = Checker(bundled_definition, lambda: INDEX.definitions, Declarations())
-    for item in items:
-        check_item(checker, compile_rule(item, True, bundled_definition) if isinstance(item, tree.Rule) else item)
-    assert {name.text for rule in of(tree.Rule, items) for name in rule.over} - set(INDEX.rules) == set()
+@each_set
+def test_each_import_is_used(home):
+    parts = [part for item in home.items() for part in reachable(item, lambda name: None)]
+    names = {part.name for part in parts if isinstance(part, tree.Call | tree.Variable)}
+    beaten = {other.home for rule in home.rules.values() for other in home.beaten_by(rule)}
+    imported = [SETS[item.name] for item in home.items(tree.Import)]
+    assert [other.name for other in imported if other not in beaten and names.isdisjoint(other.exports)] == []
+
+
+def test_the_settings_that_become_flags_are_the_declared_ones():
+    assert settings.bundled() == {setting.name: setting for home in SETS.values() for setting in home.settings}

@@ -7,14 +7,14 @@ import mutation
 import pytest
 
 from rewriter.lang import bundle
-from rewriter.lang.rules import GRADIENT
 from rewriter.prove.cases import Setup
 from rewriter.prove.checking import bundled_prover
 from rewriter.prove.findings import PROVED, RAN
 from rewriter.prove.proof import Prover
 from rewriter.prove.trial import exemption
+from rewriter.transforms.phases import GRADIENT
 
-FILES = [source.path for source in bundle.index().sources]
+FILES = list(bundle.sets())
 proved = functools.cache(bundled_prover)
 
 
@@ -24,7 +24,7 @@ def test_each_rule_fires_and_is_proved(path):
     findings = prover.findings
     faults = [str(verdict) for verdict in findings.verdicts if verdict.status not in (PROVED, RAN)]
     assert not faults + findings.errors + findings.warnings, "\n".join(faults + findings.errors + findings.warnings)
-    names = [name for name, entry in bundle.index().rules.items() if entry.source.path == path]
+    names = list(bundle.sets()[path].rules)
     assert [verdict.rule for verdict in findings.verdicts if verdict.trials] == names
     for rule in prover.rules:
         assert rule.kind != GRADIENT or exemption(rule) or prover.credits[rule] == PROVED
