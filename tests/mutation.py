@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import random
+import warnings
 
 import numpy as np
 import onnx
+from onnx.backend.test.case.node import collect_testcases
 
 from rewriter import RewriterError
 from rewriter.io import protos
@@ -77,6 +79,19 @@ def mutants(rule):
 
 def library_with(mutant):
     return Library().changed(lambda rule: mutant if rule.name == mutant.name else rule)
+
+
+@functools.cache
+def _node_tests():
+    """ONNX's own test models, by operator."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = {}
+        for test in collect_testcases():
+            if len(test.model.graph.node) == 1:
+                node = test.model.graph.node[0]
+                found.setdefault((node.domain, node.op_type), []).append(test)
+    return found
 
 
 def _other_inputs(rule, examples):

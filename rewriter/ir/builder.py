@@ -35,6 +35,8 @@ class Builder(onnxscript.BuilderBase):
         """Whether equal float nodes may be one. Forward tensors may not, since one of them can be stopped."""
         self.float_type = ir.DataType.FLOAT
         """The type of a number that stands beside no tensor."""
+        self.root: ir.Node | None = None
+        """The node that is being rewritten."""
         self._known: dict[Any, Any] = {}
         self.shared: set[ir.Node] = set()
 
@@ -136,10 +138,14 @@ class Builder(onnxscript.BuilderBase):
         return results
 
     def _recalled(self, key: Any) -> Any:
-        """What was emitted under `key`, unless it has since been swept away."""
+        """What was emitted under `key`, unless it has since been swept away, or has become the root."""
         found = self._known.get(key)
         values = found if type(found) is list else [found] if found else []
-        return None if any(self.program.current(value).graph is None for value in values) else found
+        for value in values:
+            now = self.program.current(value)
+            if now.graph is None or (now is not value and self.root is not None and now.producer() is self.root):
+                return None
+        return found
 
     def append(
         self, domain: str, operator: str, inputs: Sequence[ir.Value | None], attributes: Sequence[ir.Attr], count: int

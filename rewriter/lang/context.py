@@ -32,7 +32,6 @@ class Context(Builder):
         self.memo: dict[Any, Any] = {}
         """The results of definitions, shared by the gradient rules of one node."""
         self.states: dict[str, ir.Value] = {}
-        self.root: ir.Node | None = None
         self.rule = ""
         """The name of the rule that is running."""
         self.dry = False
