@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING, Any
 from rewriter.base.diagnostics import RewriterError
 
 if TYPE_CHECKING:
-    from rewriter.api import apply
+    from rewriter.api import RuleSet, apply, rewrite
     from rewriter.pipeline.report import Report
     from rewriter.pipeline.result import Result
     from rewriter.tools.functions import rule_function
     from rewriter.training.trainer import Trainer
 
-__all__ = ["Report", "Result", "RewriterError", "Trainer", "apply", "rule_function"]
+__all__ = ["Report", "Result", "RewriterError", "RuleSet", "Trainer", "apply", "rewrite", "rule_function"]
 
 # These load on first use, so that `rewriter --help` does not wait for onnx.
 _HOMES = {
     "apply": "api",
+    "rewrite": "api",
+    "RuleSet": "api",
     "Result": "pipeline.result",
     "Report": "pipeline.report",
     "Trainer": "training.trainer",

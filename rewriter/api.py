@@ -8,9 +8,13 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import onnx_ir as ir
+
+from rewriter.base.diagnostics import OptionError
 from rewriter.io.loading import ModelLike
-from rewriter.lang import given
+from rewriter.lang import files, given
 from rewriter.lang import settings as declarations
+from rewriter.pipeline import keeping, rewriting
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.passes import APPLY, attempt
 from rewriter.pipeline.result import Result
@@ -58,6 +62,46 @@ def _with_declared_settings(signature: inspect.Signature) -> inspect.Signature:
 
 
 apply.__signature__ = _with_declared_settings(inspect.signature(apply))  # type: ignore[attr-defined]
+
+
+def rewrite(model: ModelLike, rules: Rules) -> Result:
+    """Run forward rules on a model, which is left unchanged. All that they do not touch stays as it is."""
+    job = rewriting.rewritten(model, Options.of(rules=rules).rules)
+    return _announced(Result(job.program.model, job.report))
+
+
+class RuleSet(given.Parsed):
+    """Checked rules with one set of names of their own. It can be given wherever `rules` are."""
+
+    @classmethod
+    def parse(cls, text: str) -> RuleSet:
+        if not isinstance(text, str):
+            raise OptionError(f"RuleSet.parse takes the text of rules, not {text!r}; for a file, use RuleSet.load")
+        return cls(files.source_of("<text>", text))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> RuleSet:
+        """From a file, a folder, or an installed pack."""
+        return cls(*Options.of(rules=[path]).rules)
+
+    def as_pass(self) -> ir.passes.InPlacePass:
+        """`rewrite`, as a pass for onnx_ir."""
+        return _RewritePass(self)
+
+
+class _RewritePass(ir.passes.InPlacePass):
+    def __init__(self, rules: RuleSet) -> None:
+        super().__init__()
+        self.rules = rules
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        job = rewriting.rewritten(model, Options.of(rules=self.rules).rules)
+        for message in job.report.warnings:
+            if message.code != "idle-rule":  # in a pipeline, the last round of a pass is meant to be idle
+                warnings.warn(str(message), stacklevel=3)
+        if job.report.rules:
+            keeping.transplant(job.program, model)
+        return ir.passes.PassResult(model, modified=bool(job.report.rules))
 
 
 def run(model: ModelLike, options: Options, passes: Passes = APPLY) -> Result:

@@ -144,6 +144,8 @@ class Fault(RewriterError):
         super().__init__(message, code=code)
         self.trail: list[Span] = []
         """The expressions that were being evaluated, innermost first."""
+        self.later_opset: int | None = None
+        """The next opset that changes the operator which could not be emitted, if there is one."""
 
 
 class Unknown(Fault):

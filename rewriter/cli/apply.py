@@ -5,9 +5,12 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rewriter.cli.flags import add_apply_flags, add_optimizer_flags, beside, options_of
+
+if TYPE_CHECKING:
+    from rewriter.pipeline.report import Report
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -31,12 +34,15 @@ def run(parsed: argparse.Namespace) -> None:
         files.check_writable(path, [parsed.model, *given.paths(options.rules)])
     result = api.run(parsed.model, options)
     result.save(output)
-    report = result.report
+    announce(result.report, parsed.json, output=output, state=parsed.state)
+    if parsed.state and not parsed.json:
+        print(f"{'state:':12}{parsed.state} (feed each tensor in it to the input of its name)")
+
+
+def announce(report: Report, as_json: bool, **paths: str | None) -> None:
     for warning in report.warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    if parsed.json:
-        print(json.dumps({**report.to_dict(), "output": output, "state": parsed.state}, indent=2))
+    if as_json:
+        print(json.dumps(report.to_dict() | paths, indent=2))
     else:
-        print(f"{report}\n{'wrote:':12}{output} ({report.nodes_before:,} nodes became {report.nodes_after:,})")
-        if parsed.state:
-            print(f"{'state:':12}{parsed.state} (feed each tensor in it to the input of its name)")
+        print(f"{report}\n{'wrote:':12}{paths['output']} ({report.nodes_before:,} nodes became {report.nodes_after:,})")

@@ -6,6 +6,8 @@ by name to the new schema, which turns those that have become inputs into consta
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from collections.abc import Iterable
 
 import onnx_ir as ir
@@ -26,7 +28,10 @@ def upgrade(engine: Engine, pass_: Pass, nodes: Iterable[ir.Node]) -> None:
     for node in others:
         for hint in _HINTS:
             node.attributes.pop(hint, None)
-    worklist.sweep(engine, pass_, others)
+    unchanged = {node for node in others if not _has_changed(node, program.opset)}
+    given = dataclasses.replace(pass_, rules=pass_.rules.only(lambda rule: not rule.trusted))
+    for is_unchanged, run in itertools.groupby(others, unchanged.__contains__):
+        worklist.sweep(engine, given if is_unchanged else pass_, run)
     for node in others:
         target = schemas.standard("", node.op_type, program.opset)
         if node in program.retired or (target is not None and _accepts(target, node)):
@@ -46,6 +51,14 @@ def upgrade(engine: Engine, pass_: Pass, nodes: Iterable[ir.Node]) -> None:
         if node in program.native:
             program.native.update(program.emitted[start:])
         firing.replace(engine, node, results if isinstance(results, list) else [results], program.emitted[start:])
+
+
+def _has_changed(node: ir.Node, opset: int) -> bool:
+    """A trusted rule for an old node counts on the next version of its operator, so that must lie on the way."""
+    versions, low = schemas.versions().get(("", node.op_type)), min(node.version or opset, opset)
+    return (
+        not versions or low < versions[0] or any(low < version <= max(node.version or 0, opset) for version in versions)
+    )
 
 
 def _accepts(signature: schemas.Signature, node: ir.Node) -> bool:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from rewriter.base.diagnostics import ModelError
 from rewriter.io import formats, slots, tensors
 from rewriter.io.payloads import Payloads
-from rewriter.io.saving import SOURCES, root_cause
+from rewriter.io.saving import SOURCES, TRAINING_INFO, root_cause
 from rewriter.io.structure import Survey
 from rewriter.ir import ordering
 
@@ -23,8 +23,6 @@ ModelLike = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 NODES = "rewriter.nodes"
 """The key in a loaded model's `meta` of the number of its nodes once its functions are expanded."""
-TRAINING_INFO = "training_info"
-"""The key of its `TrainingInfoProto`s, for which onnx_ir has no place."""
 _MOST_COPIED = 4096  # bytes of a Constant node
 _SWAPPING = threading.Lock()
 

@@ -26,6 +26,8 @@ from rewriter.io.slots import Slot
 
 SOURCES = "rewriter.sources"
 """The key in a model's `meta` of the files that it was read from."""
+TRAINING_INFO = "training_info"
+"""The key of its `TrainingInfoProto`s, for which onnx_ir has no place."""
 _LEAST_APART = 8192  # bytes; shape inference cannot read external data, so shapes and axes must stay inside
 _PAGE, _ALIGNED_FROM = 1 << 16, 1 << 20  # a runtime can map a tensor that starts on a page, on any system
 _DIGEST = 16
@@ -71,7 +73,9 @@ def save(
 
 def _message(model: ir.Model) -> onnx.ModelProto:
     try:
-        return ir.serde.serialize_model(model)
+        proto = ir.serde.serialize_model(model)
+        proto.training_info.extend(model.meta.get(TRAINING_INFO, ()))
+        return proto
     except ir.serde.SerdeError as error:  # onnx_ir wraps what goes wrong in reading a tensor
         if isinstance(cause := root_cause(error), RewriterError | MemoryError):
             raise cause from None

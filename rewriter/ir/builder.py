@@ -20,6 +20,7 @@ from rewriter.ir.sizes import Atom, Size
 
 INT64 = ir.DataType.INT64
 CONSTANT_PREFIX = "rewriter/constant"
+_AXES_AS_INPUTS, _SLICED_SHAPES = 13, 15  # the opsets that brought them
 _TYPE_NAMES = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 
 
@@ -81,6 +82,16 @@ class Builder(onnxscript.BuilderBase):
         name: str | None = None,
     ) -> Any:
         """Returns one tensor or a list of them. A callable attribute is traced into a body."""
+        try:
+            return self._call(op_type, args, kwargs, domain, version, outputs)
+        except Fault as fault:
+            later = (v for v in schemas.versions().get(("", op_type), ()) if v > self.program.opset and not domain)
+            fault.later_opset = fault.later_opset or next(later, None)
+            raise
+
+    def _call(
+        self, op_type: str, args: Sequence[Any], kwargs: dict[str, Any], domain: str, version: int | None, outputs: Any
+    ) -> Any:
         program = self.program
         signature = program.signature_of(domain, op_type, version or program.model.opset_imports.get(domain, 1))
         if domain == "" and signature is schemas.UNDECLARED:
@@ -143,7 +154,8 @@ class Builder(onnxscript.BuilderBase):
         values = found if type(found) is list else [found] if found else []
         for value in values:
             now = self.program.current(value)
-            if now.graph is None or (now is not value and self.root is not None and now.producer() is self.root):
+            is_root = now is not value and self.root is not None and now.producer() is self.root
+            if now.graph is None or is_root or now.producer() in self.program.retired:
                 return None
         return found
 
@@ -252,6 +264,8 @@ class Builder(onnxscript.BuilderBase):
         if dtype is not INT64:
             return self.node("", "Cast", [self.tensor(value, INT64)], [ir.AttrInt64("to", int(dtype))])[0]
         if not isinstance(value, list):
+            if self.program.opset < _AXES_AS_INPUTS:
+                return self._integer("Squeeze", [self.tensor(entries)], entries, ())
             return self._integer("Squeeze", [self.tensor(entries), self.tensor([0])], entries, ())
         if len(entries) == 1:
             return self._polynomial(value[0])
@@ -284,7 +298,8 @@ class Builder(onnxscript.BuilderBase):
             source, index = self.program.current(atom.operands[0]), atom.operands[1]
             if source.graph is None:
                 raise Unknown("the tensor that this size is read from is no longer computed")
-            if atom.kind == "axis" and self.program.fact(source).shape is None:  # a slice would have no known length
+            # Without a rank, a slice of the shape would have no known length.
+            if atom.kind == "axis" and (self.program.fact(source).shape is None or self.program.opset < _SLICED_SHAPES):
                 whole = self._integer("Shape", [source], None, None)
                 return self._integer("Gather", [whole, self.tensor([index])], [size])
             if atom.kind == "axis":

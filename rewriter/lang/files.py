@@ -62,15 +62,15 @@ def decode(path: str, data: bytes) -> Source:
     except UnicodeDecodeError:
         text = data.decode(encoding, "replace")
         # A comment saved in a legacy code page is harmless; anywhere else the bytes would be misread.
-        source = _source(path, text)
+        source = source_of(path, text)
         for part in _COMMENT_OR_CODE.finditer(source.text):
             if not part[0].startswith("#") and (column := part[0].find("\ufffd")) >= 0:
                 span = Span(source, part.start() + column, part.start() + column + 1)
                 raise RuleError(span, "this is not UTF-8 or UTF-16 text", "save the file as UTF-8") from None
-    return _source(path, text)
+    return source_of(path, text)
 
 
-def _source(path: str, text: str) -> Source:
+def source_of(path: str, text: str) -> Source:
     """DOS tools end a file with Ctrl-Z."""
     lines = text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\r\n", "\n").replace("\r\n", "\n")
     return Source(path, lines.replace("\r", "\n"))

@@ -46,6 +46,11 @@ class Rule:
     def marks_input(self) -> bool:
         return self.question is not None and self.question.marks_input
 
+    @property
+    def only_answers(self) -> bool:
+        """Whether it says something about a node, and emits nothing."""
+        return self.question is not None and not self.carried
+
     @functools.cached_property
     def operators(self) -> frozenset[schemas.OperatorId]:
         return frozenset(schemas.operator_id(name.text) for name in self.pattern.operators)

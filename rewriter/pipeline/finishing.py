@@ -25,9 +25,7 @@ def publish(job: Job) -> None:
     engine, program, report = job.engine, job.program, job.report
     for x, gradient in job.gradients.items():
         report.gradients[x.name or ""] = interface.add_output(job, gradient, f"{x.name}_grad", x)
-    for stored, updated in program.updates.items():
-        interface.make_feedable(job, stored)
-        report.updates[stored.name or ""] = interface.add_output(job, updated, f"{stored.name}_next", stored)
+    interface.add_next_values(job)
     for request in job.requests.values() if report.kind == "gradient_nodes" else ():
         for x in request.xs:
             interface.make_feedable(job, program.current(x))

@@ -102,6 +102,12 @@ def add_output(job: Job, value: ir.Value, name: str | None = None, like: ir.Valu
     return value.name or ""
 
 
+def add_next_values(job: Job) -> None:
+    for stored, updated in job.program.updates.items():
+        make_feedable(job, stored)
+        job.report.updates[stored.name or ""] = add_output(job, updated, f"{stored.name}_next", stored)
+
+
 def add_exposed(job: Job) -> None:
     """Add the outputs that rules have asked for since the last call."""
     program = job.program

@@ -22,7 +22,13 @@ from rewriter.transforms import gradient_operator, precision
 from rewriter.transforms.phases import FINISH, PREPARE
 
 
-def new_job(loaded: ir.Model, options: Options, library: Library | None = None, strict: bool = False) -> Job:
+def new_job(
+    loaded: ir.Model,
+    options: Options,
+    library: Library | None = None,
+    strict: bool = False,
+    least: int = schemas.OLDEST_TARGET,
+) -> Job:
     if library is None:
         library, respelling = Library(options.rules), (PREPARE.phase, FINISH.phase)
         library = library if options.learns else library.only(lambda r: not (r.trusted and r.kind in respelling))
@@ -31,7 +37,7 @@ def new_job(loaded: ir.Model, options: Options, library: Library | None = None, 
     if loaded.ir_version < schemas.OVERRIDABLE_FROM:
         graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
     training_info.merge(loaded, options)
-    job = Job(new_engine(loaded, library, options, strict), options, list(graph.inputs), list(graph.outputs))
+    job = Job(new_engine(loaded, library, options, strict, least), options, list(graph.inputs), list(graph.outputs))
     job.report.nodes_before = sum(1 for _ in all_nodes(graph))
     if opset != job.program.opset:
         job.note("opset", f"raised the opset from {opset} to {job.program.opset}")

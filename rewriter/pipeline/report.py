@@ -1,4 +1,4 @@
-"""What `apply` did: as data for programs, and as a few lines for people."""
+"""What `apply` or `rewrite` did: as data for programs, and as a few lines for people."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rewriter.base.diagnostics import Message, counted, listed
 class Report:
     kind: str = "forward"
     """"loss", "outputs" (each has an incoming gradient), "jvp", "gradient_nodes", "training_step" (the model's own
-    optimizer nodes or `training_info`), or "forward" (no gradient)."""
+    optimizer nodes or `training_info`), "forward" (no gradient), or "rewrite"."""
     loss: str | None = None
     seeds: dict[str, str] = field(default_factory=dict)
     """For each output at which the gradient starts without a loss, the input that holds its incoming gradient."""
@@ -60,7 +60,8 @@ class Report:
         return dataclasses.asdict(self) | texts | {"messages": messages}
 
     def __str__(self) -> str:
-        rows = [("start", self._start())]
+        fired = [f"{name} ({count:,}x)" for name, count in self.rules.items()]
+        rows = [("fired", listed(fired, 12) or "no rule") if self.kind == "rewrite" else ("start", self._start())]
         if self.ignored_outputs:
             rows.append(("ignored", f"these outputs seed nothing: {listed(self.ignored_outputs, 8)}"))
         if self.wrt:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from rewriter.base.diagnostics import Message, listed, suggestion
 from rewriter.ir import schemas
-from rewriter.ir.program import all_nodes, describe
+from rewriter.ir.program import describe
 from rewriter.lang.matching import ANY_OPERATOR
 from rewriter.lang.rules import Rule
 from rewriter.lang.rulesets import USER
@@ -40,9 +40,9 @@ def unknown_option(name: str) -> str:
 
 
 def _unknown_operators(job: Job) -> Iterator[Message]:
-    for node in all_nodes(job.program.graph):
-        rule = origin.rule if node.domain and (origin := job.engine.origins.get(node)) else None
-        if rule is None or rule.trusted or node.op_identifier() in job.program.model.functions:
+    for node, (rule, *_) in job.engine.origins.items():
+        is_kept = node.domain and node.graph is not None and node not in job.program.retired
+        if not is_kept or rule is None or rule.trusted or node.op_identifier() in job.program.model.functions:
             continue
         if problem := contributed.objection(node.domain, node.op_type, node.attributes):
             yield Message(f"rule {rule.name} emits {problem}", "unknown-operator", [rule.name])

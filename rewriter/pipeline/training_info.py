@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from rewriter.base.diagnostics import Message, ModelError, suggestion
-from rewriter.io import loading, protos
+from rewriter.io import protos, saving
 from rewriter.ir import ordering, schemas
 from rewriter.ir.program import all_values
 from rewriter.pipeline.options import Options
@@ -21,7 +21,7 @@ LOWERED = "rewriter.training_info"
 
 def merge(model: ir.Model, options: Options) -> None:
     """Call this on a freshly loaded model. Options that ask for a gradient of their own leave the algorithm out."""
-    stages: list[onnx.TrainingInfoProto] = list(model.meta.pop(loading.TRAINING_INFO, None) or ())
+    stages: list[onnx.TrainingInfoProto] = list(model.meta.pop(saving.TRAINING_INFO, None) or ())
     if not stages:
         return
     report = model.meta[LOWERED] = Report()

@@ -9,7 +9,6 @@ import numpy as np
 
 from rewriter.base.diagnostics import Fault, RewriterError
 from rewriter.lang.rules import Rule
-from rewriter.model.roles import ROLE
 from rewriter.prove import formulas
 from rewriter.prove.cases import Forward, Setup
 from rewriter.prove.trial import Outcome, Trial, exemption, guessed
@@ -91,7 +90,7 @@ def suspects(outcome: Outcome, setup: Setup, without: Sequence[str], trusted: Co
         return []
     if error is not None:
         return _named_by(error, outcome)
-    uses = [use for use in outcome.uses if use.rule.kind != ROLE and use.rule.cut != "stop"]
+    uses = [use for use in outcome.uses if not use.rule.only_answers and use.rule.cut != "stop"]
     finishing = list(dict.fromkeys(use.rule for use in uses if use.rule.kind == FINISH.phase))
     for hidden in [*([rule] for rule in finishing), finishing] if finishing and failure.kind != "endless" else []:
         if _passes_without(hidden, outcome, setup, without):

@@ -31,7 +31,7 @@ from rewriter.pipeline.options import Options
 from rewriter.runtime.arrays import Arrays, is_float
 from rewriter.transforms.state import GradientEngine
 
-_OWN_SETTINGS = ("opset", "refused")
+_OWN_SETTINGS = ("opset", "raised_to", "refused")
 _NOT_SETTINGS = ("rules", "settings", "state", "loss", "prediction", "wrt", "freeze", "stop")
 """Options that name files or tensors, which an example has no names for."""
 LARGEST_TENSOR = 10_000_000
@@ -79,6 +79,8 @@ class Forward:
     options: Mapping[str, Any]
     refused: str | None = None
     unit_seeds: bool = False
+    raised_to: int = schemas.OLDEST_TARGET
+    """The least opset of the result."""
 
     @property
     def variables(self) -> list[str]:
@@ -175,8 +177,8 @@ def _build(case: Case, setup: Setup, float_type: ir.DataType, seed: int) -> Buil
     proto = ir.to_proto(model)
     frame = onnx.ModelProto(ir_version=proto.ir_version, opset_import=proto.opset_import, functions=proto.functions)
     _declare_bodies(proto.graph, engine)
-    refused = settings.pop("refused", None)
-    forward = Forward(frame, list(proto.graph.node), [], feed, kinds, settings, refused)
+    refused, least = settings.pop("refused", None), settings.pop("raised_to", schemas.OLDEST_TARGET)
+    forward = Forward(frame, list(proto.graph.node), [], feed, kinds, settings, refused, raised_to=least)
     return Built(forward.ending_at([value.name or "" for value in results]), engine, results)
 
 
@@ -229,8 +231,8 @@ def _settings(case: Case, setup: Setup, engine: GradientEngine) -> dict[str, Any
         assert setting.value is not None
         value = compile_expression(setting.value, case.resolve)(engine.op, {})
         (settings if setting.name in known else settings.setdefault("settings", {}))[setting.name] = value
-        if setting.name == "opset" and not (type(value) is int and 1 <= value <= schemas.NEWEST_OPSET):
-            raise RuleError(setting.span, f"opset is a number from 1 to {schemas.NEWEST_OPSET}")
+        if setting.name in ("opset", "raised_to") and not (type(value) is int and 1 <= value <= schemas.NEWEST_OPSET):
+            raise RuleError(setting.span, f"{setting.name} is a number from 1 to {schemas.NEWEST_OPSET}")
         if setting.name == "refused" and not isinstance(value, str):
             raise RuleError(setting.span, "refused is a part of the message that is expected")
         if not all(isinstance(item, int | float | str) for item in (value if isinstance(value, list) else [value])):

@@ -16,7 +16,6 @@ from rewriter.io import protos
 from rewriter.ir import schemas
 from rewriter.lang import bundle, tree
 from rewriter.lang.rules import Rule
-from rewriter.model.roles import ROLE
 from rewriter.prove import blame, cases, generation
 from rewriter.prove.cases import Case, Setup
 from rewriter.prove.findings import FAILED, RAN, UNPROVED, Findings, Verdict
@@ -236,7 +235,7 @@ def _why_not(rule: Rule, outcomes: Sequence[Outcome]) -> str:
     """The pattern matched these examples, and yet the rule earned nothing."""
     if any(use.rule is rule for outcome in outcomes for use in outcome.uses):
         return "it fired, but nothing that depends on it could be compared"
-    uses = [use for outcome in outcomes for use in outcome.uses if use.direct and use.rule.kind != ROLE]
+    uses = [use for outcome in outcomes for use in outcome.uses if use.direct and not use.rule.only_answers]
     earlier = [u.rule for u in uses if not u.rule.trusted] or [u.rule for u in uses if u.rule.kind != GRADIENT]
     stops = [use.rule for use in uses if use.rule.cut == "stop"]
     if winners := list(dict.fromkeys(other.name for other in earlier or stops)):

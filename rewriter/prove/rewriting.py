@@ -13,16 +13,17 @@ import onnx_ir as ir
 from rewriter.base.diagnostics import RewriterError
 from rewriter.engine import selection, worklist
 from rewriter.engine.passes import Pass
-from rewriter.io import saving
+from rewriter.io import loading, saving
 from rewriter.ir import ordering
 from rewriter.ir.program import all_nodes
 from rewriter.lang.library import Library
 from rewriter.lang.rules import Rule
 from rewriter.model import roles
-from rewriter.pipeline import interface
+from rewriter.pipeline import interface, raising
 from rewriter.pipeline.job import Job
+from rewriter.pipeline.opening import new_job
 from rewriter.pipeline.options import Options
-from rewriter.pipeline.passes import APPLY, CLOSING, opened
+from rewriter.pipeline.passes import APPLY, CLOSING, OPENING
 from rewriter.prove.cases import Forward, check_sizes
 from rewriter.transforms import blockers, tangents
 from rewriter.transforms.phases import DECOMPOSE
@@ -62,14 +63,13 @@ def rewrite(
     """With `decompose`, the user's decompositions fire whether or not a gradient needs them."""
     result, job = Rewritten(), None
     plain = set(forward.options) <= {"mode", "no_grad"}
+    is_stored = "no_grad" in forward.options or "initializer" in forward.kinds.values() or "lora" in forward.options
+    chosen = {"wrt": wrt, "no_grad": not wrt} if plain else {"wrt": None if is_stored else wrt}
     try:
-        if plain:
-            job = opened(model, Options.of(**{**forward.options, "wrt": wrt, "no_grad": not wrt}), library, True)
-        else:
-            stored = (
-                "no_grad" in forward.options or "initializer" in forward.kinds.values() or "lora" in forward.options
-            )
-            job = opened(model, Options.of(**forward.options, wrt=None if stored else wrt), library, True)
+        new = new_job(
+            loading.load(model), Options.of(**{**forward.options, **chosen}), library, True, forward.raised_to
+        )
+        job = OPENING.following(widen=lambda job: raising.outdated(job.engine)).run(new)
         origins = {node: frozenset(v.name or "" for v in node.outputs) for node in all_nodes(job.program.graph)}
         for node in origins:
             for edge in range(len(node.inputs)):

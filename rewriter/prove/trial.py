@@ -65,8 +65,8 @@ def exemption(rule: Rule) -> str | None:
         return "it stops the gradient"
     if rule.syntax.inexact is not None:
         return f"inexact: {rule.syntax.inexact}"
-    if rule.kind == ROLE:
-        return "it names a role"
+    if rule.only_answers:
+        return "it names a role" if rule.kind == ROLE else "it only describes a node"
     if any(domain == schemas.MARKER_DOMAIN and name in schemas.MARKERS for domain, name in rule.operators):
         return "it defines a loss, an optimizer or an adapter"
     return "it refuses the node" if always_fails(rule.syntax.body, rule) else None

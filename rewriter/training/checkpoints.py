@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from rewriter.base import files
 from rewriter.base.diagnostics import RewriterError, StateError
-from rewriter.io import loading, slots, tensor_files, tensors
+from rewriter.io import loading, saving, slots, tensor_files, tensors
 
 FORMAT, VERSION = "rewriter-checkpoint", 1
 _PREFIX, _GRAPH = "rewriter/", "graph"
@@ -118,7 +118,7 @@ def pack(model: ir.Model) -> Tensors:
     packed: Tensors = {str(index): _bytes_of(slot.tensor) for index, slot in enumerate(large)}
     with slots.standing_in({slot: slots.reference(slot.tensor, key) for slot, key in zip(large, packed)}):
         proto = ir.to_proto(model)
-    proto.training_info.extend(model.meta.get(loading.TRAINING_INFO, ()))
+    proto.training_info.extend(model.meta.get(saving.TRAINING_INFO, ()))
     return {**packed, _GRAPH: ir.Tensor(np.frombuffer(proto.SerializeToString(deterministic=True), np.uint8))}
 
 
@@ -138,7 +138,7 @@ def unpack(packed: Tensors, path: files.PathLike) -> ir.Model:
         raise
     except Exception as error:  # protobuf and onnx_ir raise many kinds
         raise StateError(f"the model inside the checkpoint {path} cannot be read: {error!r}") from None
-    model.meta[loading.TRAINING_INFO] = list(proto.training_info)
+    model.meta[saving.TRAINING_INFO] = list(proto.training_info)
     return model
 
 

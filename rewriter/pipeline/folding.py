@@ -1,0 +1,148 @@
+"""Computes what a replacement makes from stored tensors alone, and stores the result in its place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from rewriter.ir import facts
+from rewriter.ir.inference import stored_tensor
+from rewriter.ir.program import subgraphs
+from rewriter.lang.rules import Rule
+from rewriter.pipeline.job import Job
+from rewriter.runtime import loadable
+
+LARGEST_GROWTH = 1 << 24
+"""A result may have this many elements more than the tensors that it is computed from."""
+
+
+class Folder:
+    def __init__(self, job: Job, may_store: bool) -> None:
+        """Unless it `may_store` initializers, results become Constant nodes."""
+        self.job, self.program, self.may_store = job, job.program, may_store
+        self._fixed: dict[ir.Node, bool] = {}
+
+    def fold(self, rule: Rule, emitted: Sequence[ir.Node]) -> list[ir.Node]:
+        """Returns those of the nodes that stay, and that something reads."""
+        live = self._live(emitted)
+        fixed = {node for node in live if self._is_fixed(node)}
+        made = [value for node in live if node in fixed and node.inputs for value in node.outputs]
+        needless = fixed | (set(emitted) - set(live))
+        for value in made:
+            is_read = self.program.is_held(value) or any(reader not in needless for reader, _ in value.uses())
+            if is_read and (tensor := self._computed(rule, value)) is not None:
+                self._store(value, tensor)
+        if any(self._reads_only_stored(node) for node in live if node not in fixed):
+            self._note(rule, "some are also inputs of the model, and so may be fed; take them out of its inputs")
+        live = self._live(emitted) if made else live
+        for node in fixed.difference(live):
+            if node.inputs:
+                self.program.retire(node)
+        return live
+
+    def _reads_only_stored(self, node: ir.Node) -> bool:
+        inputs = [value for value in node.inputs if value is not None]
+        is_listed = any(value.is_graph_input() and value not in self.program.variable for value in inputs)
+        makers = (value.producer() for value in inputs if not value.is_initializer())
+        return is_listed and all(maker is not None and self._is_fixed(maker) for maker in makers)
+
+    def _note(self, rule: Rule, cause: object) -> None:
+        text = f"what rule {rule.name} computes from stored tensors is left to the runtime: {cause}"
+        if text not in self.job.report.notes:
+            self.job.note("not-folded", text, [rule.name])
+
+    def _live(self, emitted: Sequence[ir.Node]) -> list[ir.Node]:
+        program, dead = self.program, set(emitted)
+        for node in reversed(emitted):
+            if node not in program.retired and any(
+                program.is_held(value) or any(reader not in dead for reader, _ in value.uses())
+                for value in node.outputs
+            ):
+                dead.remove(node)
+        return [node for node in emitted if node not in dead]
+
+    def _is_stored(self, value: ir.Value) -> bool:
+        return value.producer() is None and value.is_initializer() and not self._may_change(value)
+
+    def _may_change(self, value: ir.Value) -> bool:
+        return value.is_graph_input() or value in self.program.variable
+
+    def _is_fixed(self, node: ir.Node) -> bool:
+        """Whether it depends on stored tensors alone, perhaps by way of the model's own nodes."""
+        pending = [node]
+        while pending:
+            current = pending[-1]
+            inputs = [value for value in current.inputs if value is not None and not self._is_stored(value)]
+            makers = [value.producer() for value in inputs]
+            signature = self.program.signature(current)
+            is_pure = signature.schema is not None and not (signature.is_random or subgraphs(current))
+            may_be = all(maker is not None and self._fixed.get(maker, True) for maker in makers)
+            if not (is_pure and may_be) or any(map(self._may_change, inputs)):
+                self._fixed[pending.pop()] = False
+            elif (unknown := next((maker for maker in makers if maker not in self._fixed), None)) is not None:
+                pending.append(unknown)
+            else:
+                self._fixed[pending.pop()] = True
+        return self._fixed[node]
+
+    def _computed(self, rule: Rule, value: ir.Value) -> Any:
+        from rewriter.runtime import constants  # onnxruntime takes a while to import, and many rules never need it
+
+        if (fact := self.program.fact(value)).containers:
+            return None
+        nodes = _cone(value)
+        sources = {v: v.const_value for node in nodes for v in node.inputs if v is not None and v.producer() is None}
+        read: list[Any] = [
+            *sources.values(),
+            *(t for node in nodes if (t := stored_tensor(node.outputs[0])) is not None),
+        ]
+        size = math.prod(size for size in fact.shape or () if isinstance(size, int))
+        try:
+            if size > LARGEST_GROWTH + sum(tensor.size for tensor in read):
+                raise constants.CannotRun(f"it would store {size:,} values")
+            tensor = constants.computed(self._model(nodes, sources, value))
+            if tensor.dtype is not fact.dtype or facts.contradict(facts.of_tensor(tensor, False), fact):
+                raise constants.CannotRun(f"numpy gets it as {facts.of_tensor(tensor, False)}, not as {fact}")
+            return tensor
+        except constants.CannotRun as failure:
+            self._note(rule, failure)
+            return None
+
+    def _model(self, nodes: Sequence[ir.Node], sources: dict[ir.Value, Any], result: ir.Value) -> onnx.ModelProto:
+        graph = onnx.GraphProto(name="folded", output=[onnx.ValueInfoProto(name=result.name)])
+        graph.node.extend(map(ir.serde.serialize_node, nodes))
+        for value, tensor in sources.items():
+            ir.serde.serialize_tensor_into(stored := graph.initializer.add(), tensor)
+            stored.name = value.name or ""
+        versions = {node.domain: self.program.version(node) for node in nodes}
+        imports = [onnx.helper.make_opsetid(domain, version) for domain, version in versions.items()]
+        return onnx.helper.make_model(graph, opset_imports=imports, ir_version=loadable.ir_version(onnx.IR_VERSION))
+
+    def _store(self, value: ir.Value, tensor: Any) -> None:
+        op, program = self.job.engine.op, self.program
+        if self.may_store and not value.is_graph_output():
+            new = ir.Value(const_value=tensor)
+            program.christen(new, "rewriter/folded")
+            program.graph.register_initializer(new)
+        else:
+            with op.inside(value.graph):
+                new = op.append("", "Constant", [], [ir.AttrTensor("value", tensor)], 1).outputs[0]
+        program.learn(new, facts.of_tensor(tensor))
+        program.move(value, new, take_over=True)
+
+
+def _cone(value: ir.Value) -> list[ir.Node]:
+    """The nodes that a tensor depends on, in its own graph and in those around it, producers first."""
+    found: dict[ir.Node, None] = {}
+    pending = list(filter(None, [value.producer()]))
+    while pending:
+        makers = (operand.producer() for operand in pending[-1].inputs if operand is not None)
+        if (missing := next((maker for maker in makers if maker is not None and maker not in found), None)) is None:
+            found[pending.pop()] = None
+        else:
+            pending.append(missing)
+    return list(found)
