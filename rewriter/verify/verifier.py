@@ -30,7 +30,7 @@ from rewriter.runtime import execution
 from rewriter.runtime.arrays import parts
 from rewriter.runtime.execution import CannotRun
 from rewriter.runtime.kernels import Kernel, NodeFailure, Values
-from rewriter.verify import feeds
+from rewriter.verify import feeds, stops
 from rewriter.verify.directions import Outcome, Place, Plan, Walk, is_singular
 from rewriter.verify.findings import (
     UNVERIFIED,
@@ -129,6 +129,7 @@ class _Verifier:
         if len(sweeps) < len(self.engine.sweeps):
             self.notes.append("Gradient nodes inside bodies were not checked")
         starts = [program.current(y) for y, _ in sweeps[0].seeds] if sweeps else list(program.graph.outputs)
+        self.notes += stops.audit(self.engine)
         given = feeds.bind(job, data, self.notes)
         Forward(job, self.originals, self.values, starts).settle_inputs(given, self.options.seed or 0)
         if self.options.jvp:
