@@ -11,8 +11,8 @@ import onnx_ir as ir
 from rewriter.base.diagnostics import Fault, ModelError
 from rewriter.engine import firing
 from rewriter.engine.state import Engine
-from rewriter.ir import copying, inference, ordering
-from rewriter.ir.program import all_nodes, describe
+from rewriter.ir import copying, facts, inference, ordering
+from rewriter.ir.program import describe, subgraphs
 
 
 def body_of(engine: Engine, node: ir.Node) -> ir.Function | None:
@@ -25,6 +25,8 @@ def body_of(engine: Engine, node: ir.Node) -> ir.Function | None:
     version = program.version(node)
     if usable := [v for v in schema.context_dependent_function_opset_versions if v <= version]:
         types = [onnx.TypeProto() if v is None else inference.type_proto(program.fact(v), {}) for v in node.inputs]
+        for value in (v for body in subgraphs(node) for v in (*body.inputs, *body.outputs) if v.type is None):
+            value.type = facts.onnx_type(program.fact(value))  # the function is built from these types
         call = ir.serde.serialize_node(node).SerializeToString()
         try:
             text = schema.get_context_dependent_function_with_opset_version(
@@ -37,6 +39,8 @@ def body_of(engine: Engine, node: ir.Node) -> ir.Function | None:
     else:
         return None
     proto = onnx.FunctionProto.FromString(text)
+    # A body made for a node such as SequenceMap reads, by name, the tensors that the node's own body does.
+    proto.input.extend(value.name or "" for value in ordering.captured(node))
     made = {name for inner in proto.node for name in inner.output}.union(proto.input)
     while proto.output and proto.output[-1] not in made:  # a body leaves out the optional outputs that the node does
         del proto.output[-1]
@@ -57,13 +61,8 @@ def call(engine: Engine, node: ir.Node, function: ir.Function, infer: bool = Tru
     for domain, version in function.opset_imports.items():
         program.model.opset_imports.setdefault(domain, version)
     versions = {"": function.opset_imports.get("", program.opset)}
-    # A body made for a node such as SequenceMap reads, by name, the tensors that the node's own body does.
-    outer = {value.name: value for value in ordering.captured(node)}
-    free = (v for inner in all_nodes(function.graph) for v in inner.inputs if v and v.graph is None) if outer else ()
-    values: copying.Substitution = {value: outer[value.name] for value in free if value.name in outer}
-    return copying.copy_graph(
-        engine.op, copying.View.of(function.graph), node.inputs, values, arguments, versions, infer
-    )
+    inputs = [*node.inputs, *ordering.captured(node)]
+    return copying.copy_graph(engine.op, copying.View.of(function.graph), inputs, {}, arguments, versions, infer)
 
 
 def expand(engine: Engine, node: ir.Node, function: ir.Function, infer: bool = True) -> list[ir.Node]:

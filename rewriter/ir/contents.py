@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from rewriter.base.diagnostics import Unknown
 from rewriter.ir import sizes
 from rewriter.ir.facts import LONGEST_CONTENT, Fact
 from rewriter.ir.operands import Operands, Undetermined
@@ -25,7 +26,7 @@ def content(name: str, node: Operands, result: Fact) -> tuple[Any, ...] | None:
         return None
     try:
         flat = np.asarray(_CONTENTS[name](node, result), dtype=object).ravel().tolist()
-    except (Undetermined, IndexError, ValueError, OverflowError, ZeroDivisionError):
+    except (Undetermined, Unknown, IndexError, ValueError, OverflowError, ZeroDivisionError):
         return None
     if len(flat) != sizes.product(shape) or (flat and all(entry is None for entry in flat)):
         return None

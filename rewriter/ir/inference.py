@@ -13,13 +13,13 @@ import onnx
 import onnx_ir as ir
 
 from rewriter.base import progress
-from rewriter.base.diagnostics import Fault, ModelError
+from rewriter.base.diagnostics import Fault, ModelError, Unknown
 from rewriter.ir import contents, facts, sizes
 from rewriter.ir.bodies import CONTROL_FLOW
 from rewriter.ir.facts import NOTHING, Fact
 from rewriter.ir.operands import UNPREDICTABLE, Operands, Undetermined
 from rewriter.ir.program import Program, describe
-from rewriter.ir.schemas import GRADIENT_OPERATOR, NEWEST_OPSET, attribute_value
+from rewriter.ir.schemas import GRADIENT_OPERATOR, NEWEST_OPSET, attribute_value, history
 from rewriter.ir.shapes import SHAPES
 from rewriter.ir.sizes import Size
 
@@ -141,10 +141,19 @@ def _standard(program: Program, node: ir.Node) -> list[Fact]:
             if node.graph is program.graph:
                 raise
             # Exporters guard a node with If, and it need not be valid in the branch that is never taken.
-            vague = tuple(fact and fact._replace(shape=None, content=None) for fact in inputs)
-            return _from_onnx(program, node, dataclasses.replace(operands, inputs=vague))
+            return _from_onnx(program, node, _without_shapes(operands))
         program.inferred[key] = found
     return found
+
+
+def _without_shapes(operands: Operands) -> Operands:
+    vague = tuple(fact and fact._replace(shape=None, content=None) for fact in operands.inputs)
+    return dataclasses.replace(operands, inputs=vague)
+
+
+def _successor(old: onnx.defs.OpSchema) -> onnx.defs.OpSchema | None:
+    schemas = filter(None, (signature.schema for signature in history((old.domain, old.name))))
+    return next((new for new in schemas if new.since_version > old.since_version and not new.deprecated), None)
 
 
 def _opaque(attribute: ir.Attr) -> Any:
@@ -154,6 +163,11 @@ def _opaque(attribute: ir.Attr) -> Any:
 
 
 def _from_onnx(program: Program, node: ir.Node, operands: Operands) -> list[Fact]:
+    schema = operands.signature.schema
+    assert schema is not None
+    if schema.deprecated and (successor := _successor(schema)):
+        # ONNX infers nothing for such a version, which runtimes still run. Its types are its successor's.
+        schema, operands = successor, _without_shapes(operands)
     symbols: dict[Any, str] = {}
     types, data = {}, {}
     for index, fact in enumerate(operands.inputs):
@@ -167,8 +181,6 @@ def _from_onnx(program: Program, node: ir.Node, operands: Operands) -> list[Fact
     outputs = [f"o{index}" for index in range(len(node.outputs))]
     proto = onnx.helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
     proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
-    schema = operands.signature.schema
-    assert schema is not None
     imports = [onnx.helper.make_opsetid(node.domain, program.version(node))]
     try:
         inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
@@ -200,7 +212,7 @@ def type_proto(fact: Fact, symbols: dict[Any, str]) -> onnx.TypeProto:
 def _refined(name: str, node: Operands, found: list[Fact]) -> list[Fact]:
     try:
         shapes = SHAPES[name](node) if name in SHAPES else []
-    except (Undetermined, IndexError, ValueError, ZeroDivisionError):
+    except (Undetermined, Unknown, IndexError, ValueError, ZeroDivisionError):
         shapes = []
     for index, (fact, shape) in enumerate(zip(found, shapes)):
         if fact.shape is not None and len(fact.shape) == len(shape):

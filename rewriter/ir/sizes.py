@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewriter.base.diagnostics import Fault
+from rewriter.base.diagnostics import Unknown
 
 _MOST_TERMS = 500
 
@@ -105,7 +105,7 @@ def _terms(size: Dim) -> dict[Monomial, int]:
 def _polynomial(terms: dict[Monomial, int]) -> Dim:
     terms = {monomial: factor for monomial, factor in terms.items() if factor}
     if len(terms) > _MOST_TERMS or any(len(monomial) > _MOST_TERMS for monomial in terms):
-        raise Fault(f"a symbolic size has grown past the limit of {_MOST_TERMS} terms")
+        raise Unknown(f"a symbolic size has grown past the limit of {_MOST_TERMS} terms")
     return Size(terms) if any(terms) else terms.get((), 0)
 
 
@@ -116,7 +116,7 @@ def unknown(key: str, kind: str, *operands: Any) -> Size:
 def _derived(kind: str, *operands: Dim) -> Size:
     key = f"{kind}({','.join(map(str, operands))})"
     if len(key) > 100_000:
-        raise Fault("a symbolic size has grown too complex")
+        raise Unknown("a symbolic size has grown too complex")
     return unknown(key, kind, *operands)
 
 

@@ -173,7 +173,7 @@ def binary(op: Context, sign: str, a: Any, b: Any) -> Any:
         return _on_numbers(sign, a, b)
     elif isinstance(a, int | Size) and isinstance(b, int | Size) and sign not in ("/", "**"):
         if (length := len(str(a)) + len(str(b))) > _LONGEST_FORMULA:
-            raise Fault("this formula of symbolic sizes is too complex; make its parts tensors with tensor(size)")
+            raise Unknown("this formula of symbolic sizes is too complex; make its parts tensors with tensor(size)")
         op.charge(20 + length // 20)
         if sign in _COMPARISONS:
             return _at_least_zero((a - b if ">" in sign else b - a) - (len(sign) == 1))

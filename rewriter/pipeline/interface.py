@@ -77,6 +77,9 @@ def _declare_added(job: Job, value: ir.Value, like: ir.Value | None = None) -> N
 def add_input_like(job: Job, like: ir.Value, name: str) -> ir.Value:
     value = job.engine.op.add_input(name, job.program.fact(like))
     _declare_added(job, value, like)
+    if value.shape is not None and (proved := job.program.fact(like).shape) is not None:
+        # A runtime overlooks a wrong size that an output declares, but refuses an input that does not fit.
+        value.shape = ir.Shape([None if isinstance(s, int) and s != p else s for s, p in zip(value.shape, proved)])
     return value
 
 

@@ -20,10 +20,10 @@ Backward = Callable[[Engine, Sequence[ir.Node], Terms, Collection[ir.Value]], di
 
 
 class Body:
-    def __init__(self, engine: Engine, backward: Backward) -> None:
+    def __init__(self, engine: Engine, backward: Backward, graph: ir.Graph | None = None) -> None:
         self.engine, self.backward = engine, backward
         self.op, self.program = engine.op, engine.program
-        self.graph = ir.Graph([], [], nodes=[], name=engine.op.label)
+        self.graph = ir.Graph([], [], nodes=[], name=engine.op.label) if graph is None else graph
 
     def input(self, fact: Fact) -> ir.Value:
         return self.op.body_input(self.graph, fact._replace(content=None))

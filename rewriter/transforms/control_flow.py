@@ -42,12 +42,12 @@ def _if(
     assert condition is not None
     forward = [node.attributes[name].value for name in _BRANCHES]
     drawn = recording.record_branches(engine, node, forward)
-    known = program.fact(condition)
-    branches, found = [Body(engine, backward), Body(engine, backward)], []
-    for branch, graph, taken in zip(branches, forward, (True, False)):
-        # The branch that is never taken need not even be valid for these shapes.
-        dead = known.is_static and known.content != (taken,)
-        found.append({} if dead else branch.differentiate(View.of(graph), [], drawn[graph], gradients, captured))
+    if (known := program.fact(condition)).is_static and known.content:
+        # The other branch need not even be valid for these shapes.
+        taken, inline = forward[not known.content[0]], Body(engine, backward, op.graph)
+        return list(inline.differentiate(View.of(taken), [], drawn[taken], gradients, captured).items())
+    branches = [Body(engine, backward), Body(engine, backward)]
+    found = [b.differentiate(View.of(g), [], drawn[g], gradients, captured) for b, g in zip(branches, forward)]
     reached = [value for value in captured if any(value in gradient for gradient in found)]
     if not reached:
         return []
