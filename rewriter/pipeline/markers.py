@@ -17,6 +17,8 @@ from rewriter.lang.settings import OWNERS, flag
 from rewriter.pipeline import routing
 from rewriter.pipeline.job import Job
 
+MISSING_SETTING = "missing-setting"
+
 
 def expand(job: Job, marker: str, inputs: Sequence[ir.Value], policy: Policy) -> ir.Value:
     """Emit a marker of the kind that the options give, and rewrite it at once; return its result."""
@@ -46,9 +48,8 @@ def _misfit(chosen: str, attempts: dict[Rule, object]) -> OptionError:
     names = [rule.name for rule in failures]
     if failures and all(failure.code == "no-attribute" for failure in failures.values()):
         key = next(iter(failures.values())).about
-        return OptionError(
-            f"{chosen} needs {flag(key) if key in settings.bundled() else f'--set {key}=VALUE'}", rules=names
-        )
+        wanted = flag(key) if key in settings.bundled() else f"--set {key}=VALUE"
+        return OptionError(f"{chosen} needs {wanted}", code=MISSING_SETTING, rules=names)
     reasons = dict.fromkeys(failure.reason for failure in failures.values())
     code = "extra-input" if any(failure.code == "extra-input" for failure in failures.values()) else None
     return OptionError(f"no rule for {chosen} fits: {'; '.join(reasons)}", code=code, rules=names)
