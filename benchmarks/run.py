@@ -1,13 +1,14 @@
-"""Prints the ratios of docs/performance.md: python benchmarks/run.py [NET... | rewriter]. Linux only."""
+"""Prints the ratios of docs/performance.md: python benchmarks/run.py [NET... | rewriter | rewrite]. Linux only."""
 
 import argparse
 
+import patterns
 import rewriting
 import steps
 
 
 def main() -> None:
-    everything = [*steps.NETS, "rewriter"]
+    everything = [*steps.NETS, "rewriter", "rewrite"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(everything)} (default: all)")
     parser.add_argument("--rounds", type=int, default=9, help="turns that each contender gets")
@@ -19,6 +20,8 @@ def main() -> None:
         steps.report(nets, options.rounds)
     if "rewriter" in parts:
         rewriting.report()
+    if "rewrite" in parts:
+        patterns.report()
 
 
 if __name__ == "__main__":

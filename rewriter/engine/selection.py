@@ -169,7 +169,8 @@ def choose(
     best = next(matches(engine, rules, node, edge, carried), None)
     if best is None or best.rule.cut == "stop" or (best.rule.trusted and not engine.strict):
         return best
-    rule, later = best.rule, rules[rules.index(best.rule) + 1 :]
+    if not (later := rules[rules.index(rule := best.rule) + 1 :]):
+        return best
     rivals = [other for other in later if other.rank == rule.rank and not rule.outranks(other)]
     for rival, *_ in matches(engine, rivals, node, edge, carried):
         message = f"the rules {rule.name} and {rival.name} both fit node {describe(node)}"

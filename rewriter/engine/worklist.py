@@ -17,6 +17,9 @@ from rewriter.engine import firing, selection
 from rewriter.engine.passes import Pass
 from rewriter.engine.state import Engine
 from rewriter.ir import ordering, schemas
+from rewriter.lang.rules import Rule
+
+_SCREENED = 3  # inputs
 
 
 def run(engine: Engine, pass_: Pass) -> None:
@@ -48,21 +51,33 @@ def _settle(engine: Engine, pass_: Pass) -> None:
 def sweep(engine: Engine, pass_: Pass, nodes: Iterable[ir.Node]) -> list[ir.Node]:
     """Over these nodes, and all that rules emit for them. Returns the nodes that wait."""
     program, pending, waiting = engine.program, list(nodes)[::-1], []
+    screened: dict[tuple[str | None, ...], list[Rule]] = {}
     while pending:
         node = pending.pop()
-        if not pass_.candidates(node) or node in program.retired or node in program.unread:
+        if not (rules := pass_.candidates(node)) or node in program.retired or node in program.unread:
             continue
-        if any(firing.is_used(engine, value) for value in node.outputs):
+        makers = [maker.op_type if value and (maker := value.producer()) else None for value in node.inputs[:_SCREENED]]
+        if (key := (node.domain, node.op_type, *makers)) not in screened:
+            screened[key] = _screened(engine, rules, node, makers)
+        if screened[key] and any(firing.is_used(engine, value) for value in node.outputs):
             engine.op.looked_ahead = False
-            pending += reversed(_visit(engine, pass_, node))
+            pending += reversed(_visit(engine, pass_, node, screened[key]))
             if engine.op.looked_ahead and node not in program.retired:
                 waiting.append(node)
     return waiting
 
 
-def _visit(engine: Engine, pass_: Pass, node: ir.Node) -> list[ir.Node]:
+def _screened(engine: Engine, rules: list[Rule], node: ir.Node, makers: list[str | None]) -> list[Rule]:
+    """Those that may fit behind such operators. The user's others are tried this once, to record why they do not."""
+    for rule in rules:
+        if not (rule.trusted or rule in engine.tried or rule.may_follow(makers)):
+            selection.attempt(engine, rule, node)
+    return [rule for rule in rules if rule.may_follow(makers)]
+
+
+def _visit(engine: Engine, pass_: Pass, node: ir.Node, rules: list[Rule]) -> list[ir.Node]:
     """Fire the best rule that can be fired, and return the nodes to visit next."""
-    rules, is_marker = pass_.candidates(node), node.domain == schemas.MARKER_DOMAIN
+    is_marker = node.domain == schemas.MARKER_DOMAIN
     if spent := engine.spent.get(node):
         rules = [rule for rule in rules if rule not in spent]
     while (match := selection.choose(engine, rules, node)) is not None:

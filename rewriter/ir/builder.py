@@ -38,11 +38,16 @@ class Builder(onnxscript.BuilderBase):
         """The type of a number that stands beside no tensor."""
         self.root: ir.Node | None = None
         """The node that is being rewritten."""
+        self.in_place = False
+        """Whether nodes go just before the root, which spares moving them there later."""
         self._known: dict[Any, Any] = {}
         self.shared: set[ir.Node] = set()
 
     def _add_node(self, node: ir.Node) -> None:
-        self.graph.append(node)
+        if self.in_place and self.root is not None and self.root.graph is self.graph:
+            self.graph.insert_before(self.root, node)
+        else:
+            self.graph.append(node)
         self.program.emitted.append(node)
 
     def _add_initializer(self, value: ir.Value) -> None:

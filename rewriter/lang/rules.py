@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -84,6 +84,14 @@ class Rule:
         """A quick test, before matching, of whether the focus can be at or under this input."""
         return edge in self._edges or None in self._edges
 
+    def may_follow(self, makers: Sequence[str | None]) -> bool:
+        """A quick test, before matching, of whether it can fit a node whose first inputs these operators make."""
+        return any(all(i >= len(makers) or makers[i] in names for i, names in order) for order in self._makers)
+
+    @functools.cached_property
+    def _makers(self) -> list[list[tuple[int, set[str]]]]:
+        return [list(_makers(pattern)) for pattern in self.patterns]
+
     def outranks(self, other: Rule) -> bool:
         """Whether it is declared `over` another rule, directly or through others."""
         return (other.home, other.name) in self._beaten
@@ -123,6 +131,14 @@ def _fixed_edge(pattern: tree.NodePattern) -> int | None:
         if has_focus(part):
             return index
     return None
+
+
+def _makers(pattern: tree.NodePattern) -> Iterator[tuple[int, set[str]]]:
+    for index, part in enumerate(pattern.inputs):
+        if isinstance(part, tree.Capture) and part.rest:
+            return
+        if isinstance(part, tree.NodePattern) and all(name.text != ANY_OPERATOR for name in part.operators):
+            yield index, {schemas.operator_id(name.text)[1] for name in part.operators}
 
 
 def reachable(syntax: tree.Syntax, resolve: Resolver) -> Iterator[tree.Syntax]:

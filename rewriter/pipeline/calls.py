@@ -32,7 +32,7 @@ class Variants:
 
     def _reached(self, start: ir.Graph | None = None) -> set[ir.OperatorIdentifier]:
         found, pending = set[ir.OperatorIdentifier](), [self.model.graph if start is None else start]
-        while pending:
+        while pending and self.model.functions:
             for key in {
                 node.op_identifier() for node in all_nodes(pending.pop())
             } & self.model.functions.keys() - found:

@@ -65,29 +65,28 @@ class Folder:
                 dead.remove(node)
         return [node for node in emitted if node not in dead]
 
-    def _is_stored(self, value: ir.Value) -> bool:
-        return value.producer() is None and value.is_initializer() and not self._may_change(value)
-
-    def _may_change(self, value: ir.Value) -> bool:
-        return value.is_graph_input() or value in self.program.variable
-
     def _is_fixed(self, node: ir.Node) -> bool:
         """Whether it depends on stored tensors alone, perhaps by way of the model's own nodes."""
-        pending = [node]
-        while pending:
-            current = pending[-1]
-            inputs = [value for value in current.inputs if value is not None and not self._is_stored(value)]
-            makers = [value.producer() for value in inputs]
-            signature = self.program.signature(current)
-            is_pure = signature.schema is not None and not (signature.is_random or subgraphs(current))
-            may_be = all(maker is not None and self._fixed.get(maker, True) for maker in makers)
-            if not (is_pure and may_be) or any(map(self._may_change, inputs)):
-                self._fixed[pending.pop()] = False
-            elif (unknown := next((maker for maker in makers if maker not in self._fixed), None)) is not None:
-                pending.append(unknown)
+        path, fixed = [node], self._fixed
+        while path and node not in fixed:
+            for value in path[-1].inputs:
+                if value is None or self._is_known_fixed(value):
+                    continue
+                if (maker := value.producer()) is None or maker in fixed or value in self.program.variable:
+                    fixed.update(dict.fromkeys(path, False))
+                else:
+                    path.append(maker)
+                break
             else:
-                self._fixed[pending.pop()] = True
-        return self._fixed[node]
+                signature = self.program.signature(path[-1])
+                is_pure = signature.schema is not None and not (signature.is_random or subgraphs(path[-1]))
+                fixed[path.pop()] = is_pure
+        return fixed[node]
+
+    def _is_known_fixed(self, value: ir.Value) -> bool:
+        if (maker := value.producer()) is None:
+            return value.is_initializer() and not value.is_graph_input() and value not in self.program.variable
+        return self._fixed.get(maker, False) and value not in self.program.variable
 
     def _computed(self, rule: Rule, value: ir.Value) -> Any:
         from rewriter.runtime import constants  # onnxruntime takes a while to import, and many rules never need it

@@ -26,9 +26,9 @@ class Keeper:
         for node in self._nodes:
             if not any(value.uses() or value.is_graph_output() for value in node.outputs):
                 program.pinned.update(value for value in node.outputs if value.name)
-        graphs = [program.graph, *(body for node in self._nodes for body in subgraphs(node))]
-        program.pinned.update(value for graph in graphs for value in graph.initializers.values() if not value.uses())
-        gradient_operator.find_requests(program)
+        program.pinned.update(value for value in self._names if not value.uses() and value.is_initializer())
+        if schemas.TRAINING_DOMAIN in self.model.opset_imports:
+            gradient_operator.find_requests(program)
         for stage in self.model.meta.get(saving.TRAINING_INFO, ()):
             bound = [binding.key for binding in (*stage.initialization_binding, *stage.update_binding)]
             read = [name for node in stage.algorithm.node for name in protos.reads(node)]
@@ -46,16 +46,14 @@ class Keeper:
     def restore(self, program: Program, may_store: bool) -> None:
         """Drop what rules made needless, and no more. If it `may_store` them, new constants become initializers."""
         graph = program.graph
-        ordering.sort(graph)
-        unread = ordering.unread(program) | program.retired
-        for node in all_nodes(graph):
-            is_new = node not in self._nodes and node not in unread and not program.is_held(node.outputs[0])
-            if may_store and is_new and (tensor := inference.stored_tensor(node.outputs[0])) is not None:
-                stored = ir.Value(const_value=tensor)
-                program.move(node.outputs[0], stored, take_over=True)
+        for node in program.emitted if may_store else ():
+            value = node.outputs[0]
+            is_kept = node.graph is not None and value.uses() and not program.is_held(value)
+            if is_kept and (tensor := inference.stored_tensor(value)) is not None:
+                program.move(value, stored := ir.Value(const_value=tensor), take_over=True)
                 graph.register_initializer(stored)
-                unread.add(node)
-        _sweep(program, graph, unread)
+        if program.retired or program.emitted:
+            _sweep(program)
         for distinct, name in self._distinct.items():
             if distinct in program.names:
                 program.names[distinct].name = name
@@ -70,13 +68,31 @@ class Keeper:
         graph.inputs[:] = dict.fromkeys([*(value for value in self._inputs if value in present), *present])
 
 
-def _sweep(program: Program, graph: ir.Graph, unread: set[ir.Node]) -> None:
-    ordering.arrange(graph, [node for node in graph if node not in unread])
-    for body in [body for node in graph for body in subgraphs(node)]:
-        _sweep(program, body, unread)
-    for name, value in list(graph.initializers.items()):
-        if not (value.uses() or value.is_graph_input() or program.is_held(value)):
-            del graph.initializers[name]
+def _sweep(program: Program) -> None:
+    """Drop the nodes and stored tensors that nothing reads or holds, and put the rest in order."""
+
+    def is_needless(node: ir.Node) -> bool:
+        return node.graph is not None and not any(value.uses() or program.is_held(value) for value in node.outputs)
+
+    nodes = list(ordering.inner_first(program.graph))
+    pending, graphs = list(nodes), {node.graph for node in nodes}
+    while pending:
+        if is_needless(node := pending.pop()):
+            inside = [node, *(inner for body in subgraphs(node) for inner in all_nodes(body))]
+            pending += filter(None, (value.producer() for inner in inside for value in inner.inputs if value))
+            for inner in inside:
+                program.retire(inner)
+            node.graph.remove(node)  # type: ignore[union-attr]
+    for graph in (graph for graph in graphs | {program.graph} if graph is not None):
+        for name, value in list(graph.initializers.items()):
+            if not (value.uses() or value.is_graph_input() or program.is_held(value)):
+                del graph.initializers[name]
+    places = {node: place for place, node in enumerate(nodes)}
+    touched = [value for node in program.emitted for value in (*node.inputs, *node.outputs) if value is not None]
+    touched += [program.current(value) for node in program.retired for value in node.outputs]
+    made = ((places[maker], value) for value in set(touched) if (maker := value.producer()) in places and maker)
+    if any(places.get(reader, place) < place for place, value in made for reader, _ in value.uses()):
+        ordering.sort(program.graph)
 
 
 def transplant(program: Program, model: ir.Model) -> None:

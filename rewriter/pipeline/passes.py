@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 from rewriter.base.diagnostics import RewriterError
+from rewriter.base.garbage import no_collecting
 from rewriter.io import loading
 from rewriter.ir import schemas
 from rewriter.lang.library import Library
@@ -65,15 +64,3 @@ def attempt(model: loading.ModelLike, options: Options, work: Callable[[Job], Ou
         job = opening.new_job(loading.load(model), options)
         job.fixes_defaults = True
         return work(job)
-
-
-@contextlib.contextmanager
-def no_collecting() -> Iterator[None]:
-    """Nearly all that a job makes stays alive, and searching it for garbage takes a quarter of the time."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()

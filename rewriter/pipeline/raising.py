@@ -35,9 +35,11 @@ def check(engine: Engine, rule: Rule, emitted: Sequence[ir.Node]) -> None:
     """Raises `NeedsOpset` unless these nodes are valid at the model's opset, and mean there what the rule says."""
     program = engine.program
     nodes = [node for node in emitted if not node.domain and node.op_type != "Constant"]  # those become initializers
-    for node in nodes if program.opset < schemas.OLDEST_TARGET else ():
-        _state_defaults(program, node)
-    needed = max([*outdated(engine, nodes).values(), *(_least_opset(program, node) for node in nodes), 0])
+    needed = max((_least_opset(program, node) for node in nodes), default=0)
+    if program.opset < schemas.OLDEST_TARGET:
+        for node in nodes:
+            _state_defaults(program, node)
+        needed = max([needed, *outdated(engine, nodes).values()])
     if needed > program.opset:
         raise NeedsOpset(needed, rule.name)
 
@@ -52,9 +54,9 @@ def _state_defaults(program: Program, node: ir.Node) -> None:
 
 def _least_opset(program: Program, node: ir.Node) -> int:
     """A node that no version takes is left to the runtime to judge."""
-    later = (version for version in schemas.versions().get(("", node.op_type), ()) if version > program.opset)
+    later = [version for version in schemas.versions().get(("", node.op_type), ()) if version > program.opset]
     fitting = (v for v in (program.opset, *later) if _takes(program, schemas.standard("", node.op_type, v), node))
-    return next(fitting, program.opset)
+    return next(fitting, program.opset) if later else program.opset
 
 
 def _takes(program: Program, signature: Signature | None, node: ir.Node) -> bool:

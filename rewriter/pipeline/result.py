@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from rewriter.base import files
+from rewriter.base.garbage import no_collecting
 from rewriter.io import saving, tensor_files
 from rewriter.pipeline import optimization
 from rewriter.pipeline.report import Report
@@ -24,14 +25,14 @@ class Result:
         self._state = optimization.take_stored(model, names)
 
     def to_proto(self) -> onnx.ModelProto:
-        with self._lock:
+        with self._lock, no_collecting():
             proto = saving.to_proto(self._model)
             self._save_state()
         return proto
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model. The file that it came from is never overwritten."""
-        with self._lock, files.together() as batch:
+        with self._lock, no_collecting(), files.together() as batch:
             self._save_state(batch)
             saving.save(self._model, path, batch=batch)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from rewriter.base.diagnostics import ModelError, OptionError, RuleError, counted, listed
+from rewriter.base.garbage import no_collecting
 from rewriter.engine import worklist
 from rewriter.engine.passes import Pass, Policy
 from rewriter.engine.upgrade import upgrade
@@ -24,7 +26,6 @@ from rewriter.pipeline.folding import Folder
 from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.keeping import Keeper
 from rewriter.pipeline.options import Options
-from rewriter.pipeline.passes import no_collecting
 from rewriter.pipeline.raising import NeedsOpset
 from rewriter.pipeline.report import Report
 from rewriter.transforms import blockers
@@ -52,7 +53,7 @@ def rewritten(model: loading.ModelLike, sets: Sequence[RuleSet]) -> Job:
 
 
 def _whole(model: ir.Model, library: Library, need: NeedsOpset) -> Job:
-    opset, nodes = model.opset_imports[""], sum(1 for _ in all_nodes(model.graph))
+    opset, nodes = model.opset_imports[""], list(all_nodes(model.graph))
     model.meta[saving.SOURCES] = [*saving.sources(model), *given.paths(library.given)]
     if need.opset:
         if model.ir_version < schemas.OVERRIDABLE_FROM:
@@ -64,12 +65,12 @@ def _whole(model: ir.Model, library: Library, need: NeedsOpset) -> Job:
         return bool(need.opset) or any(Pass(forward, policy).candidates(node) for policy in PHASES)
 
     variants = Variants(model, is_wanted)
-    operators = {(node.domain, node.op_type) for node in all_nodes(model.graph)} | variants.operators()
+    operators = {(node.domain, node.op_type) for node in nodes} | variants.operators()
     job = _Graph(model, library, need.opset, variants).run()
     variants.settle()
     if need.opset:
         _report_opset(job, opset, need.rule, variants)
-    job.operators, job.report.kind, job.report.nodes_before = operators, "rewrite", nodes
+    job.operators, job.report.kind, job.report.nodes_before = operators, "rewrite", len(nodes)
     finishing.summarise(job)
     fired = {firing.rule for firing in job.engine.trace}
     if others := [rule.name for rule in library.given_rules if not _runs(rule) and rule not in fired]:
@@ -127,7 +128,7 @@ class _Graph:
         if is_older:
             upgrade(engine, Pass(self.library, UPGRADE, self._after), ordering.in_order(program))
             keeper.pass_on_names(program)
-        self._outdated = raising.outdated(engine)
+        self._outdated = raising.outdated(engine) if program.opset < schemas.OLDEST_TARGET else {}
         for policy in PHASES:
             self._settle(policy)
         blockers.raise_if_blocked(engine)  # a rule may have called `pullback`
@@ -142,6 +143,7 @@ class _Graph:
     def _new_job(self) -> Job:
         options, graph = Options(no_grad=True), self.model.graph
         engine = new_engine(self.model, self.library, options, least=self.least)
+        engine.op.in_place = True
         if self.outer is not None:  # one record for the whole model
             whole = self.outer.engine
             engine.trace, engine.tried, engine.origins = whole.trace, whole.tried, whole.origins
@@ -159,9 +161,11 @@ class _Graph:
     def _settle(self, policy: Policy) -> None:
         """A replacement may be better known than what it replaced, and then more rules may fit further on."""
         engine, program = self.job.engine, self.job.program
-        while True:
+        rules = self.library.only(_runs)
+        ranks = {rule.rank for rule in rules.given_rules if rule.kind == policy.phase}
+        while ranks or any(node.domain == schemas.MARKER_DOMAIN for node in program.emitted):
             self._knows_more = False
-            worklist.run(engine, Pass(self.library.only(_runs), policy, self._after))
+            worklist.run(engine, Pass(rules, dataclasses.replace(policy, defers=len(ranks) > 1), self._after))
             if not self._knows_more:
                 return
             for node in ordering.in_order(program):
