@@ -17,7 +17,7 @@ from rewriter.engine.state import Engine
 from rewriter.ir import copying, ordering
 from rewriter.ir.copying import View
 from rewriter.ir.facts import Fact
-from rewriter.ir.program import describe
+from rewriter.ir.program import Program, describe, subgraphs
 from rewriter.transforms import recording, tangents
 from rewriter.transforms.activity import Activity
 from rewriter.transforms.bodies import Backward, Body, Sums, Terms, live_states
@@ -54,7 +54,25 @@ def _if(
     attributes = []
     for name, branch, gradient in zip(_BRANCHES, branches, found):
         attributes.append(ir.AttrGraph(name, branch.close([], [branch.or_zeros(gradient, v) for v in reached])))
-    return list(zip(reached, op.node("", "If", [program.current(condition)], attributes, len(reached))))
+    condition = program.current(condition)
+    if any(subgraphs(inner) for branch in branches for inner in branch.graph) and _is_fixed(program, condition):
+        # onnxruntime inlines an If whose condition it can fold. Doing so twice over loses what an inner body reads.
+        condition = op("SequenceAt", op("SequenceConstruct", condition), 0)
+    return list(zip(reached, op.node("", "If", [condition], attributes, len(reached))))
+
+
+def _is_fixed(program: Program, value: ir.Value) -> bool:
+    """Whether nothing that is fed can change a tensor."""
+    pending, seen = [value], {value}
+    while pending:
+        if program.fact(value := pending.pop()).is_static:
+            continue
+        if value.is_graph_input() or value in program.variable:
+            return False
+        if node := value.producer():
+            pending += (fresh := set(ordering.operands(node)) - seen)
+            seen |= fresh
+    return True
 
 
 class _Layout(NamedTuple):
