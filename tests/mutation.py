@@ -13,7 +13,7 @@ from rewriter import RewriterError
 from rewriter.io import protos
 from rewriter.lang import tree
 from rewriter.lang.expressions import Definition
-from rewriter.lang.library import Library, bundled_definition
+from rewriter.lang.library import Library
 from rewriter.lang.rules import compile_rule
 from rewriter.prove import cases, meaning
 from rewriter.prove.rewriting import rewrite
@@ -54,11 +54,14 @@ def _mutant(rule, old, new):
     """The fault may lie in a definition. Only this rule then calls the faulty copy."""
 
     @functools.cache
-    def resolve(name):
-        found = bundled_definition(name)
-        return found and Definition(_replaced(found.syntax, old, new), resolve)
+    def faulty(definition):
+        return Definition(_replaced(definition.syntax, old, new), resolver(definition.resolve))
 
-    return compile_rule(_replaced(rule.syntax, old, new), True, resolve)
+    def resolver(resolve):
+        return lambda name: (found := resolve(name)) and faulty(found)
+
+    mutant = compile_rule(_replaced(rule.syntax, old, new), rule.home)
+    return dataclasses.replace(mutant, resolve=resolver(rule.resolve))
 
 
 def mutants(rule):
@@ -75,10 +78,7 @@ def mutants(rule):
 
 
 def library_with(mutant):
-    library = Library()
-    return meaning.view(
-        library, lambda kind, key: [mutant if r.name == mutant.name else r for r in library.candidates(kind, key)]
-    )
+    return Library().changed(lambda rule: mutant if rule.name == mutant.name else rule)
 
 
 @functools.cache

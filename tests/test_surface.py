@@ -48,9 +48,10 @@ def rule_names():
     yield from (
         f"builtin {name}" for name in (*builtins.FUNCTIONS, *builtins.CONSTANTS, *samples.FUNCTIONS, *QUESTIONS)
     )
-    for name, entry in bundle.index().definitions.items():
-        if entry.source.path == bundle.PRELUDE:
-            yield from (f"def {name}({position}: {p.name})" for position, p in enumerate(entry.item.parameters))
+    prelude = bundle.sets()[bundle.PRELUDE]
+    for name in prelude.exports:
+        parameters = prelude.definitions[name].syntax.parameters
+        yield from (f"def {name}({position}: {p.name})" for position, p in enumerate(parameters))
 
 
 def test_the_surface_is_the_promised_one():

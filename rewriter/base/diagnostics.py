@@ -124,6 +124,8 @@ class RuleError(RewriterError):
     """A fault in a rule file, with its place."""
 
     code = "rule"
+    fault: Fault | None = None
+    """What went wrong, if it was found only when the rule ran."""
 
     def __init__(
         self, span: Span, message: str, hint: str = "", *, code: str | None = None, rules: Iterable[str] = ()
@@ -142,6 +144,8 @@ class Fault(RewriterError):
         super().__init__(message, code=code)
         self.trail: list[Span] = []
         """The expressions that were being evaluated, innermost first."""
+        self.later_opset: int | None = None
+        """The next opset that changes the operator which could not be emitted, if there is one."""
 
 
 class Unknown(Fault):

@@ -16,8 +16,8 @@ import onnx_ir as ir
 from rewriter.compat import graphs
 from rewriter.compat.errors import TrainingError, as_training_error
 from rewriter.model.weights import STATISTIC
-from rewriter.pipeline.opening import open_job
 from rewriter.pipeline.options import Options
+from rewriter.pipeline.passes import opened
 from rewriter.pipeline.report import Report
 
 _BUFFER, _FLAG, _RESET = "_grad.accumulation.buffer", "_grad.accumulation.out", "lazy_reset_grad"
@@ -34,9 +34,8 @@ class Forward(NamedTuple):
 
 def pass_on(report: Report) -> None:
     """Old programs print no summary, so what changes their numbers comes as a Python warning."""
-    for message in (*(note for note in report.notes if " comes from a " in note), *report.warnings):
-        if "onnxruntime-web" not in message:
-            warnings.warn(message, stacklevel=4)
+    for message in (*(note for note in report.notes if any(map(graphs.RULES.rules.get, note.rules))), *report.warnings):
+        warnings.warn(str(message), stacklevel=4)
 
 
 def derive(
@@ -66,7 +65,7 @@ def with_own_statistics(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[st
     off anew at each start, from the scale as trained by then, so that is done here, once for all artifacts.
     """
     with as_training_error():
-        others = open_job(ir.from_proto(model), Options(rules=tuple(graphs.RULES))).stored.others
+        others = opened(ir.from_proto(model), Options(rules=(graphs.RULES,))).stored.others
     found = {value.name or "": value.const_value for value, what in others.items() if what == STATISTIC}
     computed = {name for node in model.graph.node for name in node.output}
     split = {name: tensor.numpy() for name, tensor in found.items() if name in computed and tensor is not None}

@@ -16,9 +16,10 @@ from rewriter.base.diagnostics import OptionError, suggestion
 from rewriter.data.tables import class_word
 from rewriter.io import loading, tensors
 from rewriter.ir.program import all_nodes
-from rewriter.pipeline.options import Options
+from rewriter.lang import settings
+from rewriter.pipeline import options
+from rewriter.training.learner import Learner
 from rewriter.training.schedule import whole_number
-from rewriter.training.trainer import Trainer
 
 WEIGHT = "num-examples"
 """The metric by which Flower weights the average."""
@@ -48,7 +49,7 @@ class Plan:
     classes: Sequence[str] = ()
     """The words in the nodes' label columns, in the order of their numbers."""
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """For the Trainer."""
+    """For the Learner."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Plan:
@@ -58,7 +59,7 @@ class Plan:
                 raise OptionError(f"the run configuration has both {key} and {key.replace('_', '-')}; keep the second")
         given = {key.replace("-", "_"): value for key, value in config.items() if value != ""}
         own = [field.name for field in dataclasses.fields(cls) if field.name != "keywords"]
-        passed = [field.name for field in dataclasses.fields(Options)]
+        passed = options.names()
         known = {*own, *passed, "accumulate"} - {"state", "no_grad", "jvp"}
         for key in sorted(given.keys() - known):
             hint = suggestion(key, known).replace("_", "-")
@@ -69,6 +70,8 @@ class Plan:
             whole_number(key.replace("_", "-"), given[key], 1)
         for key in given.keys() & _NAME_LISTS:
             given[key] = [name.strip() for name in str(given[key]).split(",")]
+        if "settings" in given:
+            given["settings"] = settings.pairs(str(given["settings"]).split())
         plan = cls(**{key: given.pop(key) for key in own if key in given}, keywords=given)
         if not (plan.model and plan.output):
             raise OptionError("the run configuration needs `model` and `output`, two paths on the server")
@@ -79,17 +82,17 @@ class Plan:
         return plan
 
 
-def shared_tensors(trainer: Trainer) -> dict[str, np.ndarray]:
+def shared_tensors(learner: Learner) -> dict[str, np.ndarray]:
     """Frozen weights and the optimizer's state never travel."""
-    return trainer.weights() | trainer.statistics()
+    return learner.weights.arrays() | learner.statistics.arrays()
 
 
-def packed(trainer: Trainer) -> ArrayRecord:
-    return ArrayRecord({name: Array(array) for name, array in shared_tensors(trainer).items()})
+def packed(learner: Learner) -> ArrayRecord:
+    return ArrayRecord({name: Array(array) for name, array in shared_tensors(learner).items()})
 
 
-def unpack(record: ArrayRecord, trainer: Trainer) -> None:
-    trainer.assign({name: array.numpy() for name, array in record.items()})
+def unpack(record: ArrayRecord, learner: Learner) -> None:
+    learner.assign({name: array.numpy() for name, array in record.items()})
 
 
 def fingerprint(path: str, shared: Collection[str]) -> str:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -11,7 +15,7 @@ import onnx_ir as ir
 from rewriter.base.diagnostics import ModelError
 from rewriter.io import formats, slots, tensors
 from rewriter.io.payloads import Payloads
-from rewriter.io.saving import SOURCES, root_cause
+from rewriter.io.saving import SOURCES, TRAINING_INFO, root_cause
 from rewriter.io.structure import Survey
 from rewriter.ir import ordering
 
@@ -19,9 +23,8 @@ ModelLike = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 NODES = "rewriter.nodes"
 """The key in a loaded model's `meta` of the number of its nodes once its functions are expanded."""
-TRAINING_INFO = "training_info"
-"""The key of its `TrainingInfoProto`s, for which onnx_ir has no place."""
 _MOST_COPIED = 4096  # bytes of a Constant node
+_SWAPPING = threading.Lock()
 
 
 def load(model: ModelLike) -> ir.Model:
@@ -60,12 +63,17 @@ def _private_message(model: object, payloads: Payloads) -> onnx.ModelProto:
     for name, value in model.graph.initializers.items():
         if value.const_value is None:
             raise ModelError(f"the initializer {name!r} has no value")
-    stand_ins = {}
+    with _SWAPPING:
+        with contextlib.suppress(RuntimeError):  # onnx_ir cannot clone a graph whose nodes are out of order
+            model = model.clone()  # other threads may be reading the caller's
+        with slots.standing_in(dict(_stand_ins(model, payloads))):
+            return ir.serde.serialize_model(model)
+
+
+def _stand_ins(model: ir.Model, payloads: Payloads) -> Iterator[tuple[slots.Slot, Any]]:
     for slot in slots.all_slots(model):
         tensor = slot.tensor
         if tensor.dtype is ir.DataType.STRING:
-            stand_ins[slot] = tensors.alias(tensor)
+            yield slot, tensors.alias(tensor)
         elif not slot.attribute or isinstance(tensor, ir.ExternalTensor) or tensor.nbytes > _MOST_COPIED:
-            stand_ins[slot] = payloads.lend(tensor)
-    with slots.standing_in(stand_ins):
-        return ir.serde.serialize_model(model)
+            yield slot, payloads.lend(tensor)

@@ -20,6 +20,7 @@ from rewriter.ir.sizes import Atom, Size
 
 INT64 = ir.DataType.INT64
 CONSTANT_PREFIX = "rewriter/constant"
+_AXES_AS_INPUTS, _SLICED_SHAPES = 13, 15  # the opsets that brought them
 _TYPE_NAMES = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 
 
@@ -35,6 +36,8 @@ class Builder(onnxscript.BuilderBase):
         """Whether equal float nodes may be one. Forward tensors may not, since one of them can be stopped."""
         self.float_type = ir.DataType.FLOAT
         """The type of a number that stands beside no tensor."""
+        self.root: ir.Node | None = None
+        """The node that is being rewritten."""
         self._known: dict[Any, Any] = {}
         self.shared: set[ir.Node] = set()
 
@@ -79,6 +82,16 @@ class Builder(onnxscript.BuilderBase):
         name: str | None = None,
     ) -> Any:
         """Returns one tensor or a list of them. A callable attribute is traced into a body."""
+        try:
+            return self._call(op_type, args, kwargs, domain, version, outputs)
+        except Fault as fault:
+            later = (v for v in schemas.versions().get(("", op_type), ()) if v > self.program.opset and not domain)
+            fault.later_opset = fault.later_opset or next(later, None)
+            raise
+
+    def _call(
+        self, op_type: str, args: Sequence[Any], kwargs: dict[str, Any], domain: str, version: int | None, outputs: Any
+    ) -> Any:
         program = self.program
         signature = program.signature_of(domain, op_type, version or program.model.opset_imports.get(domain, 1))
         if domain == "" and signature is schemas.UNDECLARED:
@@ -136,10 +149,15 @@ class Builder(onnxscript.BuilderBase):
         return results
 
     def _recalled(self, key: Any) -> Any:
-        """What was emitted under `key`, unless it has since been swept away."""
+        """What was emitted under `key`, unless it has since been swept away, or has become the root."""
         found = self._known.get(key)
         values = found if type(found) is list else [found] if found else []
-        return None if any(self.program.current(value).graph is None for value in values) else found
+        for value in values:
+            now = self.program.current(value)
+            is_root = now is not value and self.root is not None and now.producer() is self.root
+            if now.graph is None or is_root or now.producer() in self.program.retired:
+                return None
+        return found
 
     def append(
         self, domain: str, operator: str, inputs: Sequence[ir.Value | None], attributes: Sequence[ir.Attr], count: int
@@ -246,6 +264,8 @@ class Builder(onnxscript.BuilderBase):
         if dtype is not INT64:
             return self.node("", "Cast", [self.tensor(value, INT64)], [ir.AttrInt64("to", int(dtype))])[0]
         if not isinstance(value, list):
+            if self.program.opset < _AXES_AS_INPUTS:
+                return self._integer("Squeeze", [self.tensor(entries)], entries, ())
             return self._integer("Squeeze", [self.tensor(entries), self.tensor([0])], entries, ())
         if len(entries) == 1:
             return self._polynomial(value[0])
@@ -278,7 +298,8 @@ class Builder(onnxscript.BuilderBase):
             source, index = self.program.current(atom.operands[0]), atom.operands[1]
             if source.graph is None:
                 raise Unknown("the tensor that this size is read from is no longer computed")
-            if atom.kind == "axis" and self.program.fact(source).shape is None:  # a slice would have no known length
+            # Without a rank, a slice of the shape would have no known length.
+            if atom.kind == "axis" and (self.program.fact(source).shape is None or self.program.opset < _SLICED_SHAPES):
                 whole = self._integer("Shape", [source], None, None)
                 return self._integer("Gather", [whole, self.tensor([index])], [size])
             if atom.kind == "axis":

@@ -26,11 +26,18 @@ def read_sources(paths: Iterable[str | os.PathLike[str] | Source]) -> list[Sourc
     return [file if isinstance(file, Source) else _read(file) for file in files.values()]
 
 
+def holds_rules(path: str | os.PathLike[str]) -> bool:
+    """Whether this is a file, or a folder with a `.rules` file under it."""
+    return bool(_rule_files(Path(path))) if os.path.isdir(path) else os.path.exists(path)
+
+
+def _rule_files(folder: Path) -> list[Path]:
+    found = (p for p in folder.rglob("*") if p.suffix.lower() == ".rules" and not p.name.startswith("."))
+    return sorted(file for file in found if not file.is_dir())
+
+
 def _files_at(path: Path) -> list[Path]:
-    if not os.path.isdir(path):
-        return [path]
-    found = (p for p in path.rglob("*") if p.suffix.lower() == ".rules" and not p.name.startswith("."))
-    if files := sorted(file for file in found if not file.is_dir()):
+    if files := _rule_files(path) if os.path.isdir(path) else [path]:
         return files
     raise FileError(f"the folder {path} holds no .rules file")
 
@@ -55,15 +62,15 @@ def decode(path: str, data: bytes) -> Source:
     except UnicodeDecodeError:
         text = data.decode(encoding, "replace")
         # A comment saved in a legacy code page is harmless; anywhere else the bytes would be misread.
-        source = _source(path, text)
+        source = source_of(path, text)
         for part in _COMMENT_OR_CODE.finditer(source.text):
             if not part[0].startswith("#") and (column := part[0].find("\ufffd")) >= 0:
                 span = Span(source, part.start() + column, part.start() + column + 1)
                 raise RuleError(span, "this is not UTF-8 or UTF-16 text", "save the file as UTF-8") from None
-    return _source(path, text)
+    return source_of(path, text)
 
 
-def _source(path: str, text: str) -> Source:
+def source_of(path: str, text: str) -> Source:
     """DOS tools end a file with Ctrl-Z."""
     lines = text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\r\n", "\n").replace("\r\n", "\n")
     return Source(path, lines.replace("\r", "\n"))

@@ -103,3 +103,17 @@ def add_output(job: Job, value: ir.Value, name: str | None = None, like: ir.Valu
     _declare_added(job, value, like)
     program.graph.outputs.append(value)
     return value.name or ""
+
+
+def add_next_values(job: Job) -> None:
+    for stored, updated in job.program.updates.items():
+        make_feedable(job, stored)
+        job.report.updates[stored.name or ""] = add_output(job, updated, f"{stored.name}_next", stored)
+
+
+def add_exposed(job: Job) -> None:
+    """Add the outputs that rules have asked for since the last call."""
+    program = job.program
+    for (name, _), copy in list(program.exposed.items())[len(job.exposed) :]:
+        program.claim(value := program.current(copy), name)
+        job.exposed.append(add_output(job, value))

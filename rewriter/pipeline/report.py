@@ -1,4 +1,4 @@
-"""What `apply` did: as data for programs, and as a few lines for people."""
+"""What `apply` or `rewrite` did: as data for programs, and as a few lines for people."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewriter.base.diagnostics import counted, listed
+from rewriter.base.diagnostics import Message, counted, listed
 
 
 @dataclass(kw_only=True)
 class Report:
     kind: str = "forward"
     """"loss", "outputs" (each has an incoming gradient), "jvp", "gradient_nodes", "training_step" (the model's own
-    optimizer nodes or `training_info`), or "forward" (no gradient)."""
+    optimizer nodes or `training_info`), "forward" (no gradient), or "rewrite"."""
     loss: str | None = None
     seeds: dict[str, str] = field(default_factory=dict)
     """For each output at which the gradient starts without a loss, the input that holds its incoming gradient."""
@@ -42,17 +42,26 @@ class Report:
     """Each tensor at which the gradient is stopped, with the flag or rule that stops it."""
     rules: dict[str, int] = field(default_factory=dict)
     """How often each rule fired."""
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    notes: list[Message] = field(default_factory=list)
+    warnings: list[Message] = field(default_factory=list)
+    """Each note and warning is a string that also has a `code` and the names of its `rules`."""
     opset: int = 0
     nodes_before: int = 0
     nodes_after: int = 0
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        groups = {"note": self.notes, "warning": self.warnings}
+        messages = [
+            {"level": level, "code": message.code, "rules": list(message.rules), "text": str(message)}
+            for level, group in groups.items()
+            for message in (text if isinstance(text, Message) else Message(text) for text in group)
+        ]
+        texts = {f"{level}s": list(map(str, group)) for level, group in groups.items()}
+        return dataclasses.asdict(self) | texts | {"messages": messages}
 
     def __str__(self) -> str:
-        rows = [("start", self._start())]
+        fired = [f"{name} ({count:,}x)" for name, count in self.rules.items()]
+        rows = [("fired", listed(fired, 12) or "no rule") if self.kind == "rewrite" else ("start", self._start())]
         if self.ignored_outputs:
             rows.append(("ignored", f"these outputs seed nothing: {listed(self.ignored_outputs, 8)}"))
         if self.wrt:

@@ -16,7 +16,8 @@ from rewriter.base.diagnostics import RuleError
 from rewriter.io import protos
 from rewriter.ir import schemas
 from rewriter.lang import tree
-from rewriter.lang.rules import GRADIENT, ROLE, Rule
+from rewriter.lang.rules import Rule
+from rewriter.model.roles import ROLE
 from rewriter.prove import formulas, meaning
 from rewriter.prove.cases import Forward, Setup
 from rewriter.prove.differences import Differences, Disagreement
@@ -25,6 +26,7 @@ from rewriter.runtime import retyping, sentinel
 from rewriter.runtime.arrays import Arrays, converted, first_difference, is_float
 from rewriter.runtime.execution import CannotRun, Endless, run_stock
 from rewriter.transforms.blockers import MissingGradient
+from rewriter.transforms.phases import FINISH, GRADIENT
 
 PROVED = "proved"
 FORWARD_ONLY = "forward"
@@ -63,8 +65,8 @@ def exemption(rule: Rule) -> str | None:
         return "it stops the gradient"
     if rule.syntax.inexact is not None:
         return f"inexact: {rule.syntax.inexact}"
-    if rule.kind == ROLE:
-        return "it names a role"
+    if rule.only_answers:
+        return "it names a role" if rule.kind == ROLE else "it only describes a node"
     if any(domain == schemas.MARKER_DOMAIN and name in schemas.MARKERS for domain, name in rule.operators):
         return "it defines a loss, an optimizer or an adapter"
     return "it refuses the node" if always_fails(rule.syntax.body, rule) else None
@@ -173,7 +175,7 @@ class Trial:
             if reason := exemption(rule):
                 outcome.credits[rule] = reason
             elif rule not in defining and (
-                sources & compared if sources is not None else whole if rule.kind == "finish" else not departs
+                sources & compared if sources is not None else whole if rule.kind == FINISH.phase else not departs
             ):
                 outcome.credits[rule] = PROVED
         return None
@@ -238,7 +240,7 @@ class Trial:
             if gradient.shape != feed[name].shape:
                 shapes = f"{name} has shape {list(feed[name].shape)}, but its gradient {list(gradient.shape)}"
                 return Failure("gradient", "the gradient has the wrong shape", (shapes,), name)
-            if name in apart:
+            if name in apart or name in result.detached:
                 continue
             verdict = self._measured(result, found, feed, departs).compare(name, gradient)
             if isinstance(verdict, Disagreement):

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from rewriter.engine import selection
-from rewriter.engine.state import Engine
 from rewriter.ir import ordering
+from rewriter.model import roles
 from rewriter.transforms import activity
+from rewriter.transforms.state import GradientEngine
 
 # How far, in nodes, the parts of one formula lie from each other.
 _NEAR = 12
@@ -88,14 +88,14 @@ class _Flow:
         return found[1:]
 
 
-def find_candidates(engine: Engine, weights: Sequence[ir.Value], starts: Sequence[ir.Value]) -> list[Candidate]:
+def find_candidates(engine: GradientEngine, weights: Sequence[ir.Value], starts: Sequence[ir.Value]) -> list[Candidate]:
     """Few tensors that cover all suspects, the one that covers most first."""
     nodes = ordering.ancestors(engine.program.graph, starts)
     edges = {
         node: [value for value in (*(node.inputs[i] for i in live), *ordering.captured(node)) if value is not None]
         for node, live in activity.analyse(engine, nodes, weights).edges.items()
     }
-    layers = [node for value in weights if value.is_initializer() for node, _ in selection.roles(engine, value)]
+    layers = [node for value in weights if value.is_initializer() for node, _ in roles.of(engine, value)]
     network = set(ordering.ancestors(engine.program.graph, [v for node in layers for v in node.outputs]))
     found: dict[ir.Value, Candidate] = {}
     stopped: set[ir.Value] = set()
@@ -125,22 +125,22 @@ def find_candidates(engine: Engine, weights: Sequence[ir.Value], starts: Sequenc
             return [candidate for value, candidate in found.items() if candidate.tensor is value]
 
 
-def _roles(engine: Engine, node: ir.Node | None) -> set[str]:
+def _roles(engine: GradientEngine, node: ir.Node | None) -> set[str]:
     edges = () if node is None else range(len(node.inputs))
-    return {word for edge in edges if node for word in (selection.role(engine, node, edge) or "").split()}
+    return {word for edge in edges if node for word in (roles.at(engine, node, edge) or "").split()}
 
 
 def _suspects(
-    engine: Engine, flow: _Flow, node: ir.Node, in_loss: bool, starts: Sequence[ir.Value]
+    engine: GradientEngine, flow: _Flow, node: ir.Node, in_loss: bool, starts: Sequence[ir.Value]
 ) -> Iterator[_Suspect]:
     if len(flow.operands[node]) != 2 or list(node.inputs) != flow.operands[node]:
         return
     a, b = flow.operands[node]
-    role = selection.role(engine, node, 1)
+    role = roles.at(engine, node, 1)
     if role == "addend":
         for x, step in ((a, b), (b, a)):
             maker = step.producer()
-            if maker and maker.inputs[1:] == (x,) and selection.role(engine, maker, 1) == "subtrahend":
+            if maker and maker.inputs[1:] == (x,) and roles.at(engine, maker, 1) == "subtrahend":
                 yield _Suspect(step, x, node, "the step of a straight-through estimator")
     if not in_loss:
         return

@@ -10,20 +10,22 @@ import numpy as np
 import onnx_ir as ir
 
 from rewriter.base import files
-from rewriter.base.diagnostics import Source, StateError, listed
-from rewriter.engine import functions, worklist
-from rewriter.engine.foreign import foreign_inference
+from rewriter.base.diagnostics import StateError, listed
 from rewriter.engine.state import Engine
 from rewriter.io import loading, saving, tensor_files, tensors
 from rewriter.ir import facts, inference, ordering, schemas
 from rewriter.ir.inference import stored_tensor
 from rewriter.ir.program import Program, subgraphs
-from rewriter.lang.context import Context
+from rewriter.lang.given import restored
 from rewriter.lang.library import Library
-from rewriter.model import statistics, weights
+from rewriter.lang.rulesets import RuleSet
+from rewriter.model import weights
 from rewriter.pipeline import adapters
+from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.options import Options
+from rewriter.pipeline.passes import APPLY
 from rewriter.training import checkpoints
+from rewriter.transforms.phases import ADAPT
 
 _SCALARS = ("learning_rate", "step")
 
@@ -44,33 +46,36 @@ def export_file(model: loading.ModelLike, state: files.PathLike, path: files.Pat
     loaded = loading.load(model)
     files.check_writable(path, [state, *saving.sources(loaded)])
     named, metadata = tensor_files.open_tensors(state)
-    rules: list[Source] = []
+    rules: list[RuleSet] = []
     if whole := checkpoints.is_checkpoint(named, metadata):
         checkpoint = checkpoints.Reader(state).checkpoint
         checkpoints.check_model(checkpoint, loaded, state)
-        named, rules = checkpoint.state, [Source(*pair) for pair in checkpoint.settings["options"].get("rules", ())]
+        named, rules = checkpoint.state, restored(checkpoint.settings["options"])
     else:
         named = {name: tensor for name, tensor in named.items() if name not in _SCALARS or len(tensor.shape)}
-    return export(loaded, named, path, rules, str(state), whole)
+    return export(loaded, named, path, rules, str(state), whole, [state])
 
 
 def export(
     model: loading.ModelLike,
     state: Mapping[str, Any],
     path: files.PathLike,
-    rules: Iterable[Source] = (),
+    rules: Iterable[RuleSet] = (),
     origin: str = "the state",
     whole: bool = True,
+    keep: Sequence[files.PathLike] = (),
 ) -> Exported:
     """`state` holds arrays or onnx_ir tensors, by the names that `apply` gives to its inputs.
 
-    Unless `whole`, it may hold others too, such as an optimizer's.
+    Unless `whole`, it may hold others too, such as an optimizer's. The files in `keep` are never overwritten.
     """
+    files.check_writable(path, keep)
     done = Exported()
     given = {name: tensors.wrapped(tensor) for name, tensor in state.items()}
     left, right = adapters.FACTORS
     ranks: list[Any] = [tensor.shape[-1] for name, tensor in given.items() if name.endswith(left) and len(tensor.shape)]
-    engine = _open(model, Library(rules), given, ranks[0] if ranks else None)
+    adapters_of: dict[str, Any] = {"lora": ("*",), "rank": ranks[0]} if ranks else {}
+    engine = _open(model, Options(rules=tuple(rules), **adapters_of), given).engine
     program = engine.program
     places = {name: place for name in given if (place := _place(program, name)) is not None}
     stems = [name.removesuffix(left) for name in given if name.endswith(left) and name not in places]
@@ -103,23 +108,18 @@ def export(
     _sweep(program, program.graph)
     if not all(value.is_graph_input() for value in program.graph.initializers.values()):
         program.model.ir_version = max(program.model.ir_version, schemas.OVERRIDABLE_FROM)
-    saving.save(program.model, path)
+    saving.save(program.model, path, keep)
     return done
 
 
-def _open(model: loading.ModelLike, library: Library, given: Mapping[str, Any], rank: int | None) -> Engine:
-    """An engine at the model's own opset, with the statistics split as they were for training."""
-    program = Program(loading.load(model), library.declarations)
-    engine = Engine(Context(program, dataclasses.asdict(Options()) | {"rank": rank}), library)
-    engine.most_firings = 50 * program.model.meta[loading.NODES] + 1000
-    program.foreign = foreign_inference(engine)
-    statistics.separate(engine)
+def _open(model: loading.ModelLike, options: Options, given: Mapping[str, Any]) -> Job:
+    """A job at the model's own opset, with the statistics split as they were for training."""
+    engine = new_engine(loading.load(model), Library(options.rules), options, least=0)
+    job = APPLY.only("statistics").run(Job(engine, options, [], []))
     # Only inside its function does a layer show which tensors are its statistics, or what it multiplies by.
-    if program.model.functions and _needs_bodies(program, given):
-        functions.inline(engine, worklist.inner_first(program.graph), everything=False)
-        ordering.sort(program.graph)
-        statistics.separate(engine)
-    return engine
+    if job.program.model.functions and _needs_bodies(job.program, given):
+        APPLY.only("inline", "statistics").run(job)
+    return job
 
 
 def _needs_bodies(program: Program, given: Iterable[str]) -> bool:
@@ -151,16 +151,25 @@ def _replace(value: ir.Value, new: Any, origin: str) -> None:
     before, after = facts.of_tensor(old, False), facts.of_tensor(new, False)
     if before.shape != after.shape or (before.dtype is not after.dtype and not (before.is_float and after.is_float)):
         raise StateError(f"{origin} is of another model: it has {value.name!r} as {after}, not as {before}")
-
-    for array in tensors.arrays(new) if after.is_float else ():
-        with np.errstate(all="ignore"):
-            lost = array[~np.isfinite(array.astype(old.dtype.numpy(), copy=False))]
-        if not np.isinf(lost).all():  # an infinity that is stored as one may be meant
-            raise StateError(
-                f"{origin} has values in {value.name!r} that are NaN or too large for "
-                f"{facts.dtype_name(old.dtype)}; export an earlier state, or train with a lower --lr"
-            )
+    if after.is_float and not _is_finite(new, old):
+        raise StateError(
+            f"{origin} has values in {value.name!r} that are NaN, infinite or too large for "
+            f"{facts.dtype_name(old.dtype)}; export an earlier state, or train with a lower --lr"
+        )
     value.const_value = tensors.converted(new, old.dtype)
+
+
+def _is_finite(new: Any, old: Any) -> bool:
+    """In the type of `old`. An infinity that `old` has in the same place, as a mask does, is meant."""
+    start, original = 0, None
+    with np.errstate(all="ignore"):
+        for array in tensors.arrays(new):
+            if (places := np.flatnonzero(~np.isfinite(array.astype(old.dtype.numpy(), copy=False)))).size:
+                original = old.numpy().reshape(-1) if original is None else original
+                if not (original[start + places] == array[places]).all():
+                    return False
+            start += array.size
+    return True
 
 
 def _merged(value: ir.Value, left: Any, right: Any, origin: str) -> tensors.Streamed:
@@ -187,7 +196,7 @@ def _add_beside(engine: Engine, factors: Mapping[ir.Value, Sequence[Any]], origi
     program, graph = engine.program, engine.program.graph
     _sweep(program, graph)
     inference.infer_graph(program, graph)
-    adapted = adapters.adapt(engine, list(factors))
+    adapted = adapters.adapt(engine, engine.under(ADAPT), list(factors))
     for value, trained in factors.items():
         if value not in adapted:
             raise StateError(f"{origin} is of another model: no rule adds an adapter to {value.name!r} here")

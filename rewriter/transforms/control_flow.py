@@ -12,20 +12,22 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from rewriter.base.diagnostics import Unknown
-from rewriter.engine.selection import Gradients
-from rewriter.engine.state import Engine
 from rewriter.ir import copying, ordering
 from rewriter.ir.copying import View
 from rewriter.ir.facts import Fact
 from rewriter.ir.program import Program, describe, subgraphs
+from rewriter.lang import bundle
 from rewriter.transforms import recording, tangents
 from rewriter.transforms.activity import Activity
 from rewriter.transforms.bodies import Backward, Body, Sums, Terms, live_states
+from rewriter.transforms.state import GradientEngine, Gradients
 
 _BRANCHES = ("then_branch", "else_branch")
 
 
-def differentiate(engine: Engine, node: ir.Node, gradients: Gradients, flow: Activity, backward: Backward) -> Terms:
+def differentiate(
+    engine: GradientEngine, node: ir.Node, gradients: Gradients, flow: Activity, backward: Backward
+) -> Terms:
     program = engine.program
     captured = [v for v in ordering.captured(node) if v in flow.varied and v not in program.stopped]
     with engine.op.inside(label=f"{describe(node)[-120:]}/gradient", share=True):
@@ -36,7 +38,12 @@ def differentiate(engine: Engine, node: ir.Node, gradients: Gradients, flow: Act
 
 
 def _if(
-    engine: Engine, node: ir.Node, gradients: Gradients, edges: list[int], captured: list[ir.Value], backward: Backward
+    engine: GradientEngine,
+    node: ir.Node,
+    gradients: Gradients,
+    edges: list[int],
+    captured: list[ir.Value],
+    backward: Backward,
 ) -> Terms:
     op, program, condition = engine.op, engine.program, node.inputs[0]
     assert condition is not None
@@ -98,7 +105,7 @@ def _layout_attributes(side: str, layouts: list[_Layout]) -> list[ir.Attr]:
 class _ScanBody(Body):
     """The body of a Scan that takes the forward one's trips in reverse."""
 
-    def __init__(self, engine: Engine, backward: Backward, forward: ir.Graph) -> None:
+    def __init__(self, engine: GradientEngine, backward: Backward, forward: ir.Graph) -> None:
         super().__init__(engine, backward)
         self.forward = forward
         self.stacks: dict[ir.Value, tuple[ir.Value, _Layout]] = {}
@@ -127,7 +134,12 @@ class _ScanBody(Body):
 
 
 def _scan(
-    engine: Engine, node: ir.Node, gradients: Gradients, edges: list[int], captured: list[ir.Value], backward: Backward
+    engine: GradientEngine,
+    node: ir.Node,
+    gradients: Gradients,
+    edges: list[int],
+    captured: list[ir.Value],
+    backward: Backward,
 ) -> Terms:
     forward = node.attributes["body"].value
     inputs, outputs = list(filter(None, node.inputs)), list(node.outputs)
@@ -159,7 +171,12 @@ def _scan(
 
 
 def _loop(
-    engine: Engine, node: ir.Node, gradients: Gradients, edges: list[int], captured: list[ir.Value], backward: Backward
+    engine: GradientEngine,
+    node: ir.Node,
+    gradients: Gradients,
+    edges: list[int],
+    captured: list[ir.Value],
+    backward: Backward,
 ) -> Terms:
     op, program, forward = engine.op, engine.program, node.attributes["body"].value
     inputs, outputs, carried_inputs = node.inputs[2:], list(node.outputs), list(forward.inputs[2:])
@@ -182,7 +199,7 @@ def _loop(
             again = ir.AttrGraph("body", copying.copy_body(op, original, {}))
             replayed = op.node("", "Loop", [trip, op.tensor(True), *inputs], [again], len(outputs))
         arguments = [
-            tangents.prelude(op, "reshape_like", *pair) for pair in zip((trip, op.tensor(True)), original.inputs)
+            bundle.prelude(op, "reshape_like", *pair) for pair in zip((trip, op.tensor(True)), original.inputs)
         ]
         arguments += [saved.get(value) or replayed[index] for index, value in enumerate(carried_inputs)]
         seeds = [None, *(carried.get(index) for index in range(count))]
@@ -206,7 +223,7 @@ def _loop(
 
 
 def _carried_starts(
-    engine: Engine, carried: dict[int, ir.Value], gradients: Gradients, outputs: list[ir.Value], sums: Sums
+    engine: GradientEngine, carried: dict[int, ir.Value], gradients: Gradients, outputs: list[ir.Value], sums: Sums
 ) -> dict[ir.Value, ir.Value]:
     """Each carried input of the backward body, with its value on the first trip."""
     op, current = engine.op, engine.program.current

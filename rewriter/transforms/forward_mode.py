@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from rewriter.engine.state import Engine
 from rewriter.ir import ordering
 from rewriter.transforms import blockers, tangents
 from rewriter.transforms.activity import emitted_since
 from rewriter.transforms.reverse import backward
+from rewriter.transforms.state import GradientEngine
 
 
 class Linearisation:
     """The transposed Jacobian of `outputs`, built for seeds whose value does not matter."""
 
-    def __init__(self, engine: Engine, outputs: Sequence[ir.Value], wrt: Sequence[ir.Value]) -> None:
+    def __init__(self, engine: GradientEngine, outputs: Sequence[ir.Value], wrt: Sequence[ir.Value]) -> None:
         op, program = engine.op, engine.program
         self.engine = engine
         with op.inside(label="rewriter/jvp"):

@@ -8,36 +8,37 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import Unknown
 from rewriter.engine import firing, selection
-from rewriter.engine.state import Engine
 from rewriter.ir import bodies, inference, ordering
 from rewriter.ir.facts import Fact
 from rewriter.ir.program import subgraphs
+from rewriter.transforms.phases import DECOMPOSE
+from rewriter.transforms.state import GradientEngine
 
 
-def _random_nodes(engine: Engine, body: ir.Graph) -> list[ir.Node]:
+def _random_nodes(engine: GradientEngine, body: ir.Graph) -> list[ir.Node]:
     nodes = ordering.ancestors(body, body.outputs)
     inner = [found for node in nodes for graph in subgraphs(node) for found in _random_nodes(engine, graph)]
     return inner + [node for node in nodes if engine.program.signature(node).is_random]
 
 
-def random_draws(engine: Engine, body: ir.Graph) -> list[ir.Value]:
+def random_draws(engine: GradientEngine, body: ir.Graph) -> list[ir.Value]:
     """The random tensors of a body. A decomposition rule first parts an operator's draw from its arithmetic."""
     for node in _random_nodes(engine, body):
-        if match := selection.choose(engine, selection.candidates(engine, "gradient", node), node):
-            firing.rewrite(engine, match)
+        if match := selection.choose(engine, engine.under(DECOMPOSE).candidates(node), node):
+            firing.rewrite(engine, match, DECOMPOSE)
     nodes = _random_nodes(engine, body)
     if any(node.graph is not body for node in nodes):
         raise Unknown("a body inside its body draws random numbers")
     return [value for node in nodes for value in node.outputs if firing.is_used(engine, value)]
 
 
-def _give_out(engine: Engine, body: ir.Graph, values: Sequence[ir.Value]) -> None:
+def _give_out(engine: GradientEngine, body: ir.Graph, values: Sequence[ir.Value]) -> None:
     with engine.op.inside(body):
         body.outputs.extend(engine.op.copy(value) for value in values)
     body.meta["traced"] = True  # its facts stand
 
 
-def _extend(engine: Engine, node: ir.Node, count: int) -> list[ir.Value]:
+def _extend(engine: GradientEngine, node: ir.Node, count: int) -> list[ir.Value]:
     first = len(node.outputs)
     engine.program.extend_outputs(node, first + count)
     engine.program.spare_outputs.pop(node, None)
@@ -46,7 +47,7 @@ def _extend(engine: Engine, node: ir.Node, count: int) -> list[ir.Value]:
 
 
 def record_branches(
-    engine: Engine, node: ir.Node, branches: list[ir.Graph]
+    engine: GradientEngine, node: ir.Node, branches: list[ir.Graph]
 ) -> dict[ir.Graph, dict[ir.Value, ir.Value]]:
     """For each branch, the outputs of the If that hold its draws. The other branch puts a zero there."""
     op, program = engine.op, engine.program
@@ -61,7 +62,7 @@ def record_branches(
     return {branch: {d: r for d, r in zip(draws, recorded) if d.graph is branch} for branch in branches}
 
 
-def record_scan(engine: Engine, node: ir.Node, values: Sequence[ir.Value]) -> list[ir.Value]:
+def record_scan(engine: GradientEngine, node: ir.Node, values: Sequence[ir.Value]) -> list[ir.Value]:
     """A stack of each value's trips."""
     _give_out(engine, node.attributes["body"].value, values)
     for name in ("scan_output_axes", "scan_output_directions"):
@@ -70,7 +71,9 @@ def record_scan(engine: Engine, node: ir.Node, values: Sequence[ir.Value]) -> li
     return _extend(engine, node, len(values))
 
 
-def record_loop(engine: Engine, node: ir.Node, values: Sequence[ir.Value]) -> tuple[ir.Value, dict[ir.Value, ir.Value]]:
+def record_loop(
+    engine: GradientEngine, node: ir.Node, values: Sequence[ir.Value]
+) -> tuple[ir.Value, dict[ir.Value, ir.Value]]:
     """The number of trips, and each value's trips: a stack if its shape never changes, else a sequence."""
     op, program, body = engine.op, engine.program, node.attributes["body"].value
     shapes = {value: bodies.outside(program, value, body).shape for value in values}

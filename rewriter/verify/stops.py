@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rewriter.base.diagnostics import listed
-from rewriter.engine.state import Engine
 from rewriter.lang.rules import Rule
+from rewriter.transforms.state import GradientEngine
 from rewriter.verify.findings import wrong_gradient
 
 
-def audit(engine: Engine) -> Iterator[str]:
+def audit(engine: GradientEngine) -> Iterator[str]:
     """Raises `Found` if a bundled rule stops at a computed tensor. The user's may, and each that does gets a note."""
     program, inputs = engine.program, set(engine.program.graph.inputs)
     computed: dict[Rule, dict[str, None]] = {}
@@ -18,7 +18,7 @@ def audit(engine: Engine) -> Iterator[str]:
         if rule is None or rule.cut != "stop" or tensor.is_initializer() or tensor in inputs:
             continue
         name = program.aliases.get(tensor) or tensor.name or ""
-        if rule.bundled:
+        if rule.trusted:
             why = "it depends on what is differentiated, and a bundled stop may cut only what is stored"
             raise wrong_gradient(engine, [rule], node, f"drops the gradient of the computed tensor {name}", why)
         computed.setdefault(rule, {})[name] = None

@@ -38,5 +38,5 @@ def test_tokens(text, expected):
 
 
 def test_nothing_in_the_bundled_files_is_left_without_a_scope():
-    for source in bundle.index().sources:
+    for source in bundle.bundled_sources():
         assert SCANNER.sub("", source.text).split() == [], source.path

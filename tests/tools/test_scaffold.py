@@ -7,6 +7,7 @@ from support import command, model, normal, rules_file
 import rewriter
 from rewriter.base.diagnostics import RewriterError, Source
 from rewriter.ir import schemas
+from rewriter.lang.given import rule_sets
 from rewriter.lang.library import Library
 from rewriter.tools import catalog, scaffold
 
@@ -26,7 +27,7 @@ def test_what_it_writes_parses_for_every_operator(monkeypatch):
         except RewriterError as error:
             assert "needs no rule" in str(error) or key[0] == schemas.MARKER_DOMAIN
             continue
-        assert Library([Source("new.rules", text)]).rules
+        assert rule_sets([Source("new.rules", text)])[0].rules
         written += 1
     assert written > 150
 
