@@ -4,15 +4,10 @@ import importlib
 import subprocess
 import sys
 
-import numpy as np
 import onnx
 import pytest
-from onnx.reference import ReferenceEvaluator
-from support import SHARED, command, model, needs_shared, run
+from support import SHARED, command, needs_shared
 
-import rewriter
-
-EVALUATOR_AT_FAULT = {"test_scatter_elements_mean", "test_scatternd_mean", "test_optional_get_element_optional_tensor"}
 CASES = sorted(path.parent for path in SHARED.glob("cases/*/*/case.json"))
 
 
@@ -35,27 +30,5 @@ def test_case(case, monkeypatch):
 @needs_shared
 def test_onnx_suite():
     done = subprocess.run([sys.executable, SHARED / "tools/onnx_suite.py"], capture_output=True, text=True)
-    *failures, summary = done.stdout.splitlines()
-    assert {line.split()[1].rstrip(":") for line in failures} <= EVALUATOR_AT_FAULT, done.stdout + done.stderr
-    assert int(summary.split()[0]) > 700, summary
-
-
-@pytest.mark.parametrize(("operator", "indices"), [("ScatterElements", [0, 0]), ("ScatterND", [[0], [0]])])
-def test_onnxruntime_is_at_fault_in_the_suites_scatter_means(operator, indices):
-    """The suite relabels them as opset 28, where onnxruntime takes the unknown reduction "mean" for "none"."""
-    text = f'g (float[1] x, float[2] u) => (float[1] y) {{ y = {operator} <reduction="mean"> (x, i, u) }}'
-    feed = {"x": np.float32([3]), "u": np.float32([6, 9])}
-    assert ReferenceEvaluator(model(text, 29, i=indices)).run(None, feed)[0] == 6
-    assert run(model(text, 28, i=indices), feed)["y"] == 9
-    found = run(rewriter.apply(model(text, 28, i=indices)), feed)
-    np.testing.assert_allclose([*found["y"], *found["x_grad"], *found["u_grad"]], [6, 1 / 3, 1 / 3, 1 / 3])
-
-
-def test_the_reference_evaluator_is_at_fault_in_the_suites_optional_tensor():
-    """onnxruntime has no kernel at the case's opset 28, and onnx.reference's Optional wraps its tensor in a list."""
-    x = np.float32([1, 2, 3])
-    round_trip = model("g (float[3] x) => (float[3] y) { o = Optional(x) y = OptionalGetElement(o) }")
-    assert np.shape(ReferenceEvaluator(round_trip).run(None, {"x": x})[0]) == (1, 3)
-    text = """g (optional(float[3]) o) => (float loss) {
-        x = OptionalGetElement(o) loss = ReduceSumSquare <keepdims=0> (x) }"""
-    np.testing.assert_array_equal(run(rewriter.apply(model(text)), o=x)["o_grad"], 2 * x, strict=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert int(done.stdout.split()[0]) > 700, done.stdout

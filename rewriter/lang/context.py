@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import Fault, Message
+from rewriter.base.diagnostics import Fault, Message, Unknown
 from rewriter.ir.builder import Builder
 from rewriter.ir.program import Program
 
@@ -53,7 +53,8 @@ class Context(Builder):
     def charge(self, amount: int) -> None:
         self.work += amount
         if self.work > MOST_WORK:
-            raise Fault(f"this rule passed the limit of {MOST_WORK:,} steps of work for one node")
+            error = Unknown if self.dry else Fault  # a guard that is too hard is merely not proved
+            raise error(f"this rule passed the limit of {MOST_WORK:,} steps of work for one node")
 
 
 Code = Callable[[Context, Bindings], Any]

@@ -18,7 +18,7 @@ from rewriter.ir.program import Program, all_nodes
 from rewriter.lang import tree
 from rewriter.model import provenance, roles
 
-STATISTIC = "running statistics"
+STATISTIC, SETTING = "running statistics", "settings of operators"
 _FIXED_ROLES = {"statistic", "setting", "loss weight"}
 _MASKED = -1e4  # the mildest value that attention masks use for "never"
 
@@ -111,7 +111,7 @@ def _not_a_weight(engine: Engine, value: ir.Value) -> str | None:
     if len(tensor.shape) == 0:
         return "scalars"
     if _may_be_fixed(engine, value) and (found := _roles(engine, value)) and found <= _FIXED_ROLES:
-        return STATISTIC if "statistic" in found else "settings of operators"
+        return STATISTIC if "statistic" in found else SETTING
     if tensor.size == 0:
         return "empty"
     return "masks" if _is_mask(tensor) and _roles(engine, value).isdisjoint({"weight", "bias", "scale"}) else None

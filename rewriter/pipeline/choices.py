@@ -9,7 +9,7 @@ import onnx_ir as ir
 from rewriter.base.diagnostics import OptionError, listed
 from rewriter.ir.inference import stored_tensor
 from rewriter.model import names, sharing, weights
-from rewriter.pipeline import routing
+from rewriter.pipeline import ingredients, routing
 from rewriter.pipeline.job import Job
 
 
@@ -20,6 +20,7 @@ def find(job: Job) -> dict[str, list[ir.Value]]:
     """
     program, options = job.program, job.options
     stored = job.stored = weights.classify(job.engine)
+    ingredients.set_aside(job.engine, stored)
     prefer = (set(stored.weights).__contains__, weights.is_quantised, weights.is_stored_float)
     former = names.former_names(program) if options.wrt or options.freeze else ()
     wanted = {pattern: names.matching(program, [pattern], "--wrt", prefer, former) for pattern in options.wrt}

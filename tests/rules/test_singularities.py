@@ -81,6 +81,19 @@ def test_a_norm_of_zero_has_gradient_zero(nodes, order):
     agree(nodes, formula, {"x": [[0.0, 0.0], [3.0, -4.0]]}, constants(nodes))
 
 
+@pytest.mark.parametrize("order", [-0.5, -1.0, -2.0, -3.5])
+def test_a_norm_of_negative_order_has_gradient_zero_beside_a_zero(order):
+    """It stays zero while any other entry moves."""
+    text = """g (float[3,2] x) => (float[3,1] y) {
+        a = Abs (x)  q = Pow (a, p)  s = ReduceSum (q, last)  y = Pow (s, root) }"""
+    x = np.float32([[0, 0], [0, 2], [3, -4]])
+    source = model(text, p=np.float32(order), root=np.float32(1 / order), last=ints([-1]))
+    found = run(rewriter.apply(source), x=x, y_grad=np.ones((3, 1), "f"))["x_grad"]
+    row = torch.tensor(x[2], requires_grad=True)
+    torch.linalg.vector_norm(row, order).backward()
+    np.testing.assert_allclose(found, [[0, 0], [0, 0], row.grad], rtol=1e-5)
+
+
 def test_a_plain_root_keeps_its_infinite_slope():
     assert summed("y = Sqrt (x)", [0, 4])["x_grad"].tolist() == [INF, 0.25]
 

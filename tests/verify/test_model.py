@@ -7,6 +7,8 @@ import onnx
 import pytest
 from support import SHARED, command, model, needs_shared, normal, rules_file
 
+from rewriter.lang import bundle
+
 CASES = sorted(path.parent for path in (SHARED / "cases").rglob("case.json"))
 TOTAL = "loss = ReduceSum<keepdims=0>(y)"
 NET = f"h = MatMul(x, w) [inner] a = Sigmoid(h) b = MatMul(a, v) [outer] y = Tanh(b) {TOTAL}"
@@ -129,6 +131,24 @@ SQUARE = f"h = MatMul(x, w) t = Tanh(h) y = Mul(h, t) {TOTAL}"
 def test_stopped_tensors_are_held_constant(verify, body, flags, rules):
     found = verify(body, *flags, rules=rules)
     assert found["status"] == "right" and "held constant" in found["text"] and "end to end" in found["text"]
+
+
+BATCH_NORM = f"""h = MatMul(x, w) mean = ReduceMean<keepdims=0>(h, rows) d = Sub(h, mean) q = Mul(d, d)
+    var = ReduceMean<keepdims=0>(q, rows) [norm] n = BatchNormalization(h, s, s, mean, var) y = Sin(n) {TOTAL}"""
+
+
+def test_a_bundled_stop_at_a_computed_tensor_is_a_wrong_gradient(verify, monkeypatch):
+    given = {"rows": np.int64([0]), "s": normal(3), "data": {"x": normal(5, 3)}}
+    assert verify(BATCH_NORM, **given)["status"] == "right"
+    rule = bundle.sets()["gradient/normalization"].rules["batch_norm_mean"]
+    monkeypatch.setitem(vars(rule), "guard", None)
+    assert blamed(verify(BATCH_NORM, **given)) == ("wrong gradient", ["batch_norm_mean"], "norm")
+
+
+def test_your_stop_at_a_computed_tensor_is_pointed_out(verify):
+    rules = "rule hold: Grad(BatchNormalization(_, _, _, @_, _, ...), *_) => stop;"
+    found = verify(BATCH_NORM, rules=rules, rows=np.int64([0]), s=normal(3), data={"x": normal(5, 3)})
+    assert found["status"] == "right" and "rule hold stops at mean, which the graph computes" in found["text"]
 
 
 def test_an_inexact_rule_is_declared_unchecked_and_hides_no_other_fault(verify):
