@@ -57,7 +57,9 @@ def test_ifs_with_fixed_conditions_around_a_live_one(fixed, live):
     source = model(f"g (float[2] x, bool live, bool go) => (float[2] r0) {{ {branch(0, 'go', nodes)} }}")
     x = normal(2)
     found = run(rewriter.apply(source), x=x, live=live, go=True, r0_grad=np.ones_like(x))
-    np.testing.assert_allclose(found["x_grad"], 2 * x / np.cosh(x * x) ** 2 if live else -1 / np.cosh(x) ** 2, rtol=1e-5)
+    np.testing.assert_allclose(
+        found["x_grad"], 2 * x / np.cosh(x * x) ** 2 if live else -1 / np.cosh(x) ** 2, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("opset", [18, 20])
@@ -87,3 +89,9 @@ def test_a_sequence_map_whose_body_states_no_types(caplog):
     found = run(rewriter.apply(model(text)), a=np.float32([1, 2]), b=np.float32([3, 5]), y_grad=np.ones(4, "f"))
     assert (found["a_grad"].tolist(), found["b_grad"].tolist()) == ([5, 9], [1, 2])
     assert not caplog.records
+
+
+def test_an_optional_input_gets_an_optional_gradient():
+    text = """g (optional(float[3]) o) => (float loss) {
+        x = OptionalGetElement(o) loss = ReduceSumSquare <keepdims=0> (x) }"""
+    np.testing.assert_array_equal(run(rewriter.apply(model(text)), o=normal(3))["o_grad"], 2 * normal(3), strict=True)

@@ -34,7 +34,7 @@ def computed(operator, inputs, edges, **settings):
 STOPS = {
     "batch_norm_mean": ("BatchNormalization", [IMAGE, ROW, ROW, ROW, ROW], [3], {}),
     "batch_norm_variance": ("BatchNormalization", [IMAGE, ROW, ROW, ROW, ROW], [4], {"epsilon": 0.1}),
-    "class_weights": ("SoftmaxCrossEntropyLoss", [normal(3, 2), np.int64([0, 1, 1]), ROW], [2], {}),
+    "class_weights": ("SoftmaxCrossEntropyLoss", [normal(3, 2), np.int64([0, 1, 1]), ROW], [2], {"reduction": "none"}),
     "dropout_ratio": ("Dropout", [IMAGE, np.float32(0.3), False], [1], {}),
     "region_boxes": ("RoiAlign", [IMAGE, BOXES, OWNERS], [1], {"output_height": 2}),
     "resize_settings": ("Resize", [IMAGE, None, SCALES], [2], {"mode": "linear", "axes": [2, 3]}),
@@ -91,7 +91,10 @@ def test_in_training_mode_statistics_reach_only_their_next_values():
 @pytest.mark.parametrize("operator", ["SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"])
 def test_class_weights(operator, reduction):
     inputs = [normal(3, 3, 2), LABELS, np.float32([0.5, 1.5, 0.8])]
-    assert_right(*computed(operator, inputs, [2], reduction=reduction, ignore_index=-1, symbolic=True))
+    source, feed = computed(operator, inputs, [2], reduction=reduction, ignore_index=-1, symbolic=True)
+    source.graph.node.append(helper.make_node("Mul", ["o0", "i0"] if reduction != "none" else ["o0", "o0"], ["y"]))
+    source.graph.output[0].name = "y"  # of several elements, so that it takes a seed
+    assert_right(source, feed)
 
 
 def test_class_weights_get_zero_from_a_mean_over_no_label():
@@ -109,7 +112,8 @@ def test_a_dropout_ratio_scales_what_is_kept():
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize("mode", ["avg", "max"])
 @pytest.mark.parametrize(
-    "settings", [{}, {"sampling_ratio": 2, "spatial_scale": 0.8}, {"coordinate_transformation_mode": "output_half_pixel"}]
+    "settings",
+    [{}, {"sampling_ratio": 2, "spatial_scale": 0.8}, {"coordinate_transformation_mode": "output_half_pixel"}],
 )
 def test_boxes(mode, settings, symbolic):
     settings = {"mode": mode, "output_height": 2, "output_width": 3, "symbolic": symbolic, **settings}
@@ -125,6 +129,10 @@ def test_boxes(mode, settings, symbolic):
 def test_scales(mapping, kernel):
     settings = {"coordinate_transformation_mode": mapping, "axes": [2, 3], "opset": 19, **kernel}
     assert_right(*computed("Resize", [IMAGE, None, SCALES], [2], **settings), step=5e-4)
+
+
+def test_scales_that_leave_the_shape_change_nothing():
+    assert_right(*computed("Resize", [IMAGE, None, np.float32([1.1, 1.05])], [2], mode="linear", axes=[2, 3]))
 
 
 @pytest.mark.parametrize("sizes", [[3, 4], [1, 5]])
