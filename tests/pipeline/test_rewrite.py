@@ -217,7 +217,7 @@ def test_the_opset_rises_only_as_far_as_a_replacement_needs(opset, node, rule, w
 
 def test_when_the_opset_rises_the_other_nodes_keep_their_meaning_and_names():
     text = """g (float[1, 2, 4, 2] x) =>
-        (float[1, 2, 4, 2] a, float[1, 2, 4, 2] b, float[1, 2, 4, 2] c, float[1, 1, 4, 2] d) {
+        (float[1, 2, 2, 4] a, float[1, 2, 4, 2] b, float[1, 2, 4, 2] c, float[1, 1, 4, 2] d) {
         t = Sigmoid(x)  e = Mul(x, t)  [sample] a = GridSample<mode="bicubic">(e, x)  [transform] b = DFT(x)
         [norm] c = GroupNormalization<num_groups=1>(x, s, s)  [mean] d = local.Mean(x) }
         <domain: "local", opset_import: ["" : 18]>
