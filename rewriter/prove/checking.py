@@ -77,7 +77,8 @@ def bundled_prover(name: str) -> Prover:
     """The prover of one bundled set, with its work done."""
     home = bundle.sets()[name]
     try:
-        for item in set(parse(home.sources[0])) - set(home.items()):
+        indexed = list(home.items())  # a pattern may hold a list, so items cannot be hashed
+        for item in (item for item in parse(home.sources[0]) if item not in indexed):
             raise RuleError(item.span, "the index of bundled rules misses this", "start it at the margin")
         checked(home)
     except RuleError as error:
