@@ -26,6 +26,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 def run(parsed: argparse.Namespace) -> None:
     from rewriter.base import files
+    from rewriter.io import saving
     from rewriter.lang import given
     from rewriter.tools import drawing, explanation
 
@@ -37,6 +38,7 @@ def run(parsed: argparse.Namespace) -> None:
     if parsed.node or parsed.rule or parsed.tensor or not wants_page:
         print(explanation.as_text(found, parsed.all))
     if wants_page:
+        files.check_writable(parsed.html, saving.sources(found.job.program.model))  # its data files are known only now
         with files.atomic_write(parsed.html) as stream:
             stream.write(drawing.page(found, Path(parsed.model).name).encode())
         print(f"wrote {parsed.html}" + "; it shows why apply would fail" * bool(found.problem))

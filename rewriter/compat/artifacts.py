@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx
 
+from rewriter.base import files
 from rewriter.base.diagnostics import listed
 from rewriter.compat import graphs, onnxblock, optimizer_model
 from rewriter.compat.errors import TrainingError, WrongType
@@ -87,8 +88,12 @@ def generate_artifacts(
 
     folder = Path(os.fsdecode(artifact_directory or "."))
     paths = {name: folder / f"{prefix}{name}.onnx" for name in models}
-    if source and any(path.exists() and path.samefile(source) for path in paths.values()):
-        raise TrainingError(f"an artifact would overwrite the model {source}; give another directory or prefix")
+    written = [*paths.values(), folder / f"{prefix}checkpoint"]
+    written += [folder / f"{prefix}nominal_checkpoint"] if nominal_checkpoint else []
+    written += [path.with_suffix(".ort") for path in paths.values() if ort_format]
+    for read in graphs.files_of(source) if source else ():
+        if any(files.same_file(path, read) for path in written):
+            raise TrainingError(f"an artifact would overwrite the model {read}; give another directory or prefix")
     try:
         paths["eval_model"].parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from rewriter import api
 from rewriter.base.diagnostics import Source, suggestion
 from rewriter.compat.errors import TrainingError, UnknownName, as_training_error
-from rewriter.io import protos, saving
+from rewriter.io import protos, saving, slots
 from rewriter.lang.checks import checked
 from rewriter.lang.folders import rule_files
 from rewriter.lang.given import Packs
@@ -32,14 +32,15 @@ _RECIPE = "rewriter.compat"
 _LARGE = 1024
 
 
-def load(path: str | os.PathLike[str]) -> onnx.ModelProto:
+def load(path: str | os.PathLike[str], weights: bool = True) -> onnx.ModelProto:
+    """Without `weights`, external data is left where it is."""
     if os.fspath(path).endswith(".ort"):
         source = Path(path).with_suffix(".onnx")
         if not source.exists():
             raise TrainingError(f"{path} is compiled for one runtime and cannot be rewritten; put {source} beside it")
         path = source
     try:
-        model = onnx.load(os.fspath(path), format="protobuf")
+        model = onnx.load(os.fspath(path), format="protobuf", load_external_data=weights)
     except OSError as error:
         raise TrainingError(f"cannot read {error.filename or path}: {error.strerror}") from None
     except Exception as error:
@@ -47,6 +48,14 @@ def load(path: str | os.PathLike[str]) -> onnx.ModelProto:
     if not (model.graph.output and model.opset_import):
         raise TrainingError(f"{path} is damaged, or is no ONNX model: it has no outputs or no opset")
     return model
+
+
+def files_of(path: str | os.PathLike[str]) -> list[str]:
+    """The files that `load` reads."""
+    stored = (slot.tensor for slot in slots.all_slots(ir.from_proto(load(path, weights=False))))
+    beside = {os.fspath(tensor.location) for tensor in stored if isinstance(tensor, ir.ExternalTensor)}
+    own = [path, Path(path).with_suffix(".onnx")] if os.fspath(path).endswith(".ort") else [path]
+    return [os.path.abspath(file) for file in (*own, *(Path(path).parent / name for name in beside))]
 
 
 def save(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,13 @@ GROUP = "group0"
 
 
 class Store:
-    def __init__(self, saved: Checkpoint) -> None:
+    def __init__(self, saved: Checkpoint, origin: str) -> None:
         self.saved = saved
         """Read its tensors only after `refresh`."""
+        self.origin = origin
+        """The checkpoint's file, which only another checkpoint may replace."""
+        self.sources: list[str] = []
+        """The files of the models that use this state, which nothing may replace."""
         self.gradients: Tensors = {}
         self.spoilt = False
         """Every batch since the gradients were reset was refused, so there is nothing to update with."""
@@ -39,6 +43,9 @@ class Store:
         self.informed: Link | None = None
         """Its Trainer knows of every change made here."""
         self.views: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        floats = ((name, array) for name, array in self.weights.items() if array.dtype.kind == "f")
+        self._masks = {name: mask for name, array in floats if (mask := np.isinf(array)).any()}
+        """An infinity that a parameter was loaded with may be meant."""
 
     @property
     def weights(self) -> Tensors:
@@ -61,6 +68,14 @@ class Store:
             raise TrainingError(
                 f"the checkpoint is nominal, and {listed(sorted(self.missing))} got no value yet; "
                 "call Module.copy_buffer_to_parameters(buffer, trainable_only=False) first"
+            )
+
+    def require_finite(self, names: Collection[str]) -> None:
+        used = ((name, array) for name, array in self.weights.items() if name in names and array.dtype.kind == "f")
+        if spoilt := [name for name, array in used if not (np.isfinite(array) | self._masks.get(name, False)).all()]:
+            raise TrainingError(
+                f"there is NaN or inf in {listed(spoilt)}, so nothing is exported; "
+                "load an earlier checkpoint, and train with a lower learning rate"
             )
 
     def view(self, array: np.ndarray) -> np.ndarray:

@@ -168,6 +168,21 @@ def test_no_output_of_train_replaces_an_input(many_inputs, output, name):
     assert outcome.status == 1 and "never overwritten" in outcome.err and contents() == before
 
 
+@pytest.mark.parametrize("output", ["apply -o", "apply --optimizer sgd --state", "explain --html"])
+@pytest.mark.parametrize("name", ["m.onnx", "m.data", "mine/deep/a.rules", "hard"])
+def test_no_output_of_another_command_replaces_an_input(many_inputs, output, name):
+    before = contents()
+    outcome = command(*output.split(), name, "m.onnx", "--rules", "mine", "--loss-fn", "cross_entropy")
+    assert outcome.status == 1 and "never overwritten" in outcome.err and contents() == before
+
+
+def test_a_plot_replaces_no_input(many_inputs):
+    pytest.importorskip("matplotlib")
+    os.symlink("d.npz", "curve.png")
+    before = contents()
+    assert "never overwritten" in train("--plot", "curve.png").err and contents() == before
+
+
 def test_the_validation_file_that_only_the_checkpoint_names_is_an_input(many_inputs):
     train("--epochs", "1", "--validation", "v.npz")
     before = contents()

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.base import files
 from rewriter.base.diagnostics import suggestion
 from rewriter.compat import checkpoint_file
-from rewriter.compat.errors import UnknownName, WrongType, WrongValue
+from rewriter.compat.errors import UnknownName, WrongType, WrongValue, as_training_error
 from rewriter.compat.store import Store
 
 Property = int | float | str
@@ -132,7 +133,7 @@ class CheckpointState:
 
     @classmethod
     def load_checkpoint(cls, checkpoint_uri: str | os.PathLike[str]) -> CheckpointState:
-        return cls(Store(checkpoint_file.read(checkpoint_uri)))
+        return cls(Store(checkpoint_file.read(checkpoint_uri), os.path.abspath(checkpoint_uri)))
 
     @classmethod
     def save_checkpoint(
@@ -140,6 +141,8 @@ class CheckpointState:
     ) -> None:
         """A failure or a kill leaves the former file whole. onnxruntime-training can read the new one."""
         store = store_of(state)
+        with as_training_error():
+            files.check_writable(checkpoint_uri, store.sources)
         store.refresh()
         saved = store.saved
         nominal = saved.nominal and store.missing == store.weights.keys()

@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
+from rewriter.base import files
 from rewriter.base.diagnostics import counted, listed
 from rewriter.compat import graphs, training_model
 from rewriter.compat.api.checkpoint_state import CheckpointState, store_of
@@ -42,6 +43,8 @@ class Module:
         self._parameters = self._adopt(train_model_uri)
         self._link = Link(self._store, self._forward, provider=self._providers, session_options=session_options)
         self._resets = False
+        for path in filter(None, [train_model_uri, eval_model_uri]):
+            self._store.sources += graphs.files_of(path)
 
     def _adopt(self, source: AnyPath) -> list[str]:
         """Hold the state against the model. Returns the parameters in the order of the model's inputs."""
@@ -173,6 +176,9 @@ class Module:
         models = [self._forward.model, self._eval_model or self._forward.model][:: -1 if self._forward.is_old else 1]
         model = next((m for m in models if graphs.tensor_names(m).issuperset(graph_output_names)), models[0])
         part = graphs.with_weights(graphs.pruned(graphs.with_outputs(model, graph_output_names)), self._store.weights)
+        with as_training_error():
+            files.check_writable(inference_model_uri, [self._store.origin, *self._store.sources])
+        self._store.require_finite({tensor.name for tensor in part.graph.initializer})
         graphs.save(graphs.pruned(training_model.for_evaluation(part)), inference_model_uri)
 
 

@@ -8,7 +8,7 @@ import os
 import numpy as np
 
 from rewriter.base.diagnostics import listed
-from rewriter.compat import optimizer_model
+from rewriter.compat import graphs, optimizer_model
 from rewriter.compat.api.checkpoint_state import as_float32
 from rewriter.compat.api.module import Module
 from rewriter.compat.checkpoint_file import Group
@@ -25,6 +25,7 @@ class Optimizer:
             raise WrongType(f"an Optimizer takes a path and a Module, not {module!r}")
         self._link, self._settings = module._link, optimizer_model.settings_in(optimizer_uri)
         store, moments = self._link.store, moments_of(self._settings)
+        store.sources += graphs.files_of(optimizer_uri)
         store.refresh()
         group = store.saved.groups.get(GROUP) or Group()
         trainable = sorted(self._link.forward.trainable)
