@@ -6,6 +6,7 @@ import collections
 import logging
 import time
 from collections.abc import Iterable
+from typing import cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord
 from flwr.serverapp import Grid, ServerApp
@@ -15,7 +16,7 @@ from rewriter.base import files
 from rewriter.base.diagnostics import RunError, counted, listed
 from rewriter.federated import plan as plans
 from rewriter.federated.plan import Plan
-from rewriter.training import storage
+from rewriter.training import divergence, storage
 from rewriter.training.learner import Learner
 
 app = ServerApp()
@@ -30,6 +31,7 @@ class _Exporting(FedAvg):
         super().__init__(fraction_evaluate=0, min_train_nodes=least, min_available_nodes=least)
         self.plan, self.learner = plan, learner
         self.layout: object = None
+        self.first_loss: float | None = None
 
     def _alike(self, replies: list[Message], title: str) -> list[Message]:
         """Leave out the nodes whose CSV has another layout than most had at first."""
@@ -45,6 +47,12 @@ class _Exporting(FedAvg):
             )
         return [reply for index, reply in enumerate(replies) if index not in odd]
 
+    def _watch(self, loss: float, title: str) -> None:
+        first = self.first_loss = loss if self.first_loss is None else self.first_loss
+        if divergence.is_far_above(loss, first):
+            change = f"its loss has gone from {first:.4g} to {loss:.4g}"
+            _log.warning("%s", f"{title}: the run has diverged: {change}; lower lr, or set clip-norm")
+
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
@@ -55,6 +63,7 @@ class _Exporting(FedAvg):
         if arrays is None or metrics is None or count < self.plan.min_nodes:
             _log.warning("%s", f"{title}: left out, since {count} replied and min-nodes is {self.plan.min_nodes}")
             return None, None
+        self._watch(cast(float, metrics["loss"]), title)
         plans.unpack(arrays, self.learner)
         storage.export_model(self.learner, self.plan.output)
         _log.info("%s", f"{title}: loss {metrics['loss']:.4f} on {counted(count, 'node')}; wrote {self.plan.output}")

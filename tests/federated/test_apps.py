@@ -120,6 +120,16 @@ def test_an_error_about_the_data_stays_on_the_node(network, tmp_path):
     assert network.run() == ["this node cannot train on its data; its own log says why"]
 
 
+@pytest.mark.parametrize(("rate", "diverges"), [(0.001, False), (0.4, True)])
+def test_a_diverged_run_says_so(network, tmp_path, caplog, rate, diverges):
+    """The loss is 100 (w - 1)^2, on which gradient descent is stable below a rate of 0.01."""
+    text = "g (float[n,1] x) => (float[n,1] y) { y = MatMul(x, w) }"
+    onnx.save(model(text, w=np.zeros((1, 1), "f")), network.config["model"])
+    np.savez(tmp_path / "good.npz", x=np.full((4, 1), 10, "f"), labels=np.full((4, 1), 10, "f"))
+    network.config |= {"loss-fn": "mse", "optimizer": "sgd", "lr": rate, "rounds": 2}
+    assert network.run() == [] and ("round 2 of 2: the run has diverged" in caplog.text) == diverges
+
+
 def test_a_round_without_a_quorum_writes_nothing(network, tmp_path):
     del network.nodes[2]["data"]
     network.config["min-nodes"] = 2
