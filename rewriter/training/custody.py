@@ -43,8 +43,8 @@ def held(path: files.PathLike) -> Iterator[None]:
         raise FileError(
             f"another run is using the checkpoint {path}; wait for it or stop it, or give this one files of its own"
         ) from None
-    except OSError as error:
-        raise FileError(f"cannot lock the checkpoint {path} with {name}: {error.strerror or error}") from None
+    except (OSError, NotImplementedError) as error:  # the second is for a file system without locks
+        raise FileError(f"cannot lock the checkpoint {path} ({error}); put it in another folder") from None
     try:
         yield
     finally:

@@ -14,10 +14,7 @@ ON_CUDA = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
 
 Provider = tuple[str, dict[str, Any]]
 
-_BUILD = (
-    "the package onnxruntime-gpu, which the plain onnxruntime overwrites when rewriter is installed after it "
-    "(run `pip uninstall -y onnxruntime onnxruntime-gpu`, then `pip install onnxruntime-gpu`)"
-)
+_PACKAGES = dict.fromkeys(ON_CUDA, "onnxruntime-gpu") | {"OpenVINOExecutionProvider": "onnxruntime-openvino"}
 _DRIVER = "an NVIDIA driver (see `nvidia-smi`), with the CUDA and cuDNN libraries that onnxruntime-gpu was built for"
 
 
@@ -44,14 +41,24 @@ def _provider(entry: Any) -> Provider:
     for known in available:
         if _spells(name, known):
             return known, dict(settings)
-    if any(_spells(name, known) for known in ON_CUDA):
-        hint = f"It needs {_BUILD}. It also needs {_DRIVER}"
+    if absent := next((known for known in _PACKAGES if _spells(name, known)), None):
+        hint = f"It needs {_package(absent)}" + f". It also needs {_DRIVER}" * (absent in ON_CUDA)
     else:
         hint = suggestion(str(name), available) if "executionprovider" not in str(name).lower() else ""
     raise RunError(f"this onnxruntime has no provider {name!r}; it has {', '.join(available)}. {hint}".strip(". "))
 
 
+def _package(provider: str) -> str:
+    name = _PACKAGES[provider]
+    return (
+        f"the package {name}, which the plain onnxruntime overwrites when rewriter is installed after it "
+        f"(run `pip uninstall -y onnxruntime {name}`, then `pip install {name}`)"
+    )
+
+
 def not_started(name: str, error: Exception | None = None) -> RunError:
-    advice = f"It needs {_DRIVER}. It also needs {_BUILD}" if name in ON_CUDA else "Check its driver and libraries"
+    advice = "Check its driver and libraries"
+    if name in ON_CUDA:
+        advice = f"It needs {_DRIVER}. It also needs {_package(name)}"
     said = "" if error is None else f". onnxruntime says: {' '.join(str(error).split())}"
     return RunError(f"onnxruntime could not start {name}. {advice}{said}")

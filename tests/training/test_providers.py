@@ -5,6 +5,8 @@ import pytest
 from train_command_support import train
 from training_support import batch, trainer
 
+from rewriter import RewriterError
+
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
@@ -39,3 +41,9 @@ def test_a_missing_gpu_is_an_error_that_names_both_causes(folder, monkeypatch, f
     assert outcome.status == 1 and "pip install onnxruntime-gpu" in outcome.err and "NVIDIA driver" in outcome.err
     assert ("could not start" in outcome.err) == (fault != "overwritten")
     assert ("CUDA failure 35" in outcome.err) == (fault == "raises")
+
+
+def test_a_missing_openvino_names_its_package(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])
+    with pytest.raises(RewriterError, match="pip install onnxruntime-openvino"):
+        trainer(provider="openvino")
