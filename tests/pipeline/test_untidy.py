@@ -281,7 +281,9 @@ def test_float64_keeps_its_precision():
 def test_the_default_opset_of_onnx_is_lowered_to_one_that_loads(layer):
     text = f"g (float[N,3] x) => (float loss) {{ {layer} h = Tanh(s) q = Mul(h, h) loss = ReduceSum<keepdims=0>(q) }}"
     report = check(model(text, 29, onnx.IR_VERSION, w=W, b=B)).report
-    assert report.opset == 28 and "lowered the opset from 29 to 28" in str(report)
+    assert 22 <= report.opset < 29 and f"lowered the opset from 29 to {report.opset}" in str(report)
+    with pytest.raises(Exception, match="opset"):
+        session(model(text, report.opset + 1, w=W, b=B))
 
 
 def test_an_operator_that_needs_the_newest_opset_gets_a_warning():
