@@ -16,6 +16,7 @@ from rewriter.io import protos
 from rewriter.ir import schemas
 from rewriter.lang import bundle, tree
 from rewriter.lang.rules import Rule
+from rewriter.pipeline import markers, routing
 from rewriter.prove import blame, cases, generation
 from rewriter.prove.cases import Case, Setup
 from rewriter.prove.findings import FAILED, RAN, UNPROVED, Findings, Verdict
@@ -228,13 +229,16 @@ def _wrong_input(outcome: Outcome) -> str | None:
 def _is_refusal(outcome: Outcome) -> bool:
     """A rule may decline a node, or ask for static sizes. That is an error for the user, but no wrong number."""
     error = outcome.rewritten.error
-    return outcome.is_blocked or (error is not None and error.code == Unknown.code)
+    return outcome.is_blocked or (error is not None and error.code in (Unknown.code, markers.MISSING_SETTING))
 
 
 def _why_not(rule: Rule, outcomes: Sequence[Outcome]) -> str:
     """The pattern matched these examples, and yet the rule earned nothing."""
     if any(use.rule is rule for outcome in outcomes for use in outcome.uses):
         return "it fired, but nothing that depends on it could be compared"
+    if any(outcome.rewritten.error and outcome.rewritten.error.code == markers.MISSING_SETTING for outcome in outcomes):
+        settings = ", ".join(f"{key}=..." for key in routing.taken_by(rule))
+        return f"it needs settings, which an example gives after `with`: {settings}"
     uses = [use for outcome in outcomes for use in outcome.uses if use.direct and not use.rule.only_answers]
     earlier = [u.rule for u in uses if not u.rule.trusted] or [u.rule for u in uses if u.rule.kind != GRADIENT]
     stops = [use.rule for use in uses if use.rule.cut == "stop"]
