@@ -24,7 +24,7 @@ from rewriter.prove.differences import Differences, Disagreement
 from rewriter.prove.rewriting import Rewritten, Use, rewrite
 from rewriter.runtime import retyping, sentinel
 from rewriter.runtime.arrays import Arrays, converted, first_difference, is_float
-from rewriter.runtime.execution import CannotRun, Endless, run_stock
+from rewriter.runtime.execution import CannotRun, Endless, brief, run_stock
 from rewriter.transforms.blockers import MissingGradient
 from rewriter.transforms.phases import FINISH, GRADIENT
 
@@ -306,7 +306,11 @@ def _is_sensitive(result: meaning.Meaning, feed: Arrays, output: int, tolerance:
 
 def guessed(forward: Forward, setup: Setup) -> Trial:
     """A trial of inputs that nobody vouches for. Raises `CannotRun`."""
-    if not sentinel.survives(forward.model().SerializeToString(), forward.feed, setup.kernels):
+    try:  # an older onnxruntime runs some nodes of the wrong rank, or aborts on them
+        onnx.shape_inference.infer_shapes(model := forward.model(), strict_mode=True)
+    except onnx.shape_inference.InferenceError as error:
+        raise CannotRun(brief(error)) from None
+    if not sentinel.survives(model.SerializeToString(), forward.feed, setup.kernels):
         raise CannotRun("onnxruntime crashes on it")
     return Trial(forward, setup)
 
