@@ -5,6 +5,7 @@ import onnx
 from support import model, normal
 
 import rewriter
+from rewriter.training.learner import Learner
 
 WEIGHTS = {"w1": normal(4, 6) / 2, "b1": normal(6) / 2, "w2": normal(6, 3) / 2, "b2": normal(3) / 2}
 
@@ -32,6 +33,10 @@ def dropout_classifier():
 def batch(seed=0, rows=8):
     x = normal(rows, 4, seed=seed)
     return {"x": x, "labels": x[:, :3].argmax(1)}
+
+
+def learner(source=None, **keywords):
+    return Learner(source or classifier(), **{"loss_fn": "cross_entropy", "threads": 1, **keywords})
 
 
 def trainer(source=None, **keywords):

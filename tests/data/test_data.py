@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from support import model, normal
-from training_support import assert_same, batch, classifier, trainer
+from training_support import assert_same, batch, classifier, learner
 
 from rewriter import RewriterError
 from rewriter.data.datasets import read_for
@@ -44,12 +44,12 @@ SAME = {
 
 @functools.cache
 def reader():
-    return trainer()
+    return learner()
 
 
 def read(folder, content, label="kind", trained=None, **keywords):
     (path := folder / "d.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_for((trained or reader())._graph.inputs, path, label, **keywords)
+    return read_for((trained or reader()).inputs, path, label, **keywords)
 
 
 @pytest.mark.parametrize("content", SAME.values(), ids=SAME)
@@ -97,13 +97,13 @@ def test_the_decimal_mark_can_be_given(tmp_path, mark, value):
 
 def test_columns_go_to_several_inputs_by_name(tmp_path):
     source = model("g (float[n, 2] p, float[n, 1] q) => (float[n, 2] y) { s = Add(p, q) y = Mul(s, w) }", w=normal(2))
-    found = read(tmp_path, "v,Q,p_0,p_1,u\n1,2,3,4,5", ["u", "v"], trainer(source, loss_fn="mse"))
+    found = read(tmp_path, "v,Q,p_0,p_1,u\n1,2,3,4,5", ["u", "v"], learner(source, loss_fn="mse"))
     assert_same(found.arrays, {"p": [[3, 4]], "q": [[2]], "labels": [[5, 1]]})
 
 
 def npz(folder, trained=None, **arrays):
     np.savez(path := folder / "d.npz", **arrays)
-    return read_for((trained or reader())._graph.inputs, path)
+    return read_for((trained or reader()).inputs, path)
 
 
 def test_an_npz_is_converted_to_what_the_inputs_take(tmp_path):
@@ -111,7 +111,7 @@ def test_an_npz_is_converted_to_what_the_inputs_take(tmp_path):
     found = npz(tmp_path, x=given["x"].astype(float), labels=given["labels"].astype(np.uint8)[:, None], names=["a"])
     assert_same(found.arrays, given)
     assert "names" in found.notes[0] and [len(part["x"]) for part in found.batches(5)] == [5, 3]
-    assert [len(part["x"]) for part in npz(tmp_path, trainer(classifier(5)), **given).batches(5)] == [5]
+    assert [len(part["x"]) for part in npz(tmp_path, learner(classifier(5)), **given).batches(5)] == [5]
 
 
 def test_rows_lie_on_the_axis_that_is_named_for_the_batch(tmp_path):
@@ -121,7 +121,7 @@ def test_rows_lie_on_the_axis_that_is_named_for_the_batch(tmp_path):
         w=normal(2),
         axes=np.int64([0]),
     )
-    found = npz(tmp_path, trainer(source, loss_fn="mse"), x=normal(3, 7, 2), gain=normal(2), labels=normal(7, 2))
+    found = npz(tmp_path, learner(source, loss_fn="mse"), x=normal(3, 7, 2), gain=normal(2), labels=normal(7, 2))
     assert [array.shape for array in next(found.batches(4)).values()] == [(3, 4, 2), (2,), (4, 2)]
 
 
@@ -133,7 +133,7 @@ def test_arrays_whose_rows_do_not_correspond_are_one_batch(tmp_path, images):
         w=normal(3),
     )
     given = {"x": normal(2, 3), "owner": np.int64([0, 0, 0, 1, 1])}
-    found = npz(tmp_path, trainer(source, loss_fn=None), **given)
+    found = npz(tmp_path, learner(source, loss_fn=None), **given)
     (only,) = found.batches(found.fixed)
     assert_same(only, given)
 
@@ -155,10 +155,10 @@ def test_a_wrong_npz_is_refused(tmp_path, arrays, message):
 
 
 def test_a_validation_file_takes_its_classes_from_the_training_file(tmp_path):
-    trained, row = trainer(classifier()), "1,2,3,4,{}\n".format
+    trained, row = learner(classifier()), "1,2,3,4,{}\n".format
     for name, words in {"train": "sit run walk", "few": "Walk sit", "other": "walk fly"}.items():
         (tmp_path / name).write_text("a,b,c,d,label\n" + "".join(map(row, words.split())))
-    classes = read_for(trained._graph.inputs, tmp_path / "train").classes
-    assert read_for(trained._graph.inputs, tmp_path / "few", classes=classes).arrays["labels"].tolist() == [2, 1]
+    classes = read_for(trained.inputs, tmp_path / "train").classes
+    assert read_for(trained.inputs, tmp_path / "few", classes=classes).arrays["labels"].tolist() == [2, 1]
     with pytest.raises(RewriterError, match="row 3, column 'label' is 'fly', but the classes are run, sit, walk"):
-        read_for(trained._graph.inputs, tmp_path / "other", classes=classes)
+        read_for(trained.inputs, tmp_path / "other", classes=classes)
