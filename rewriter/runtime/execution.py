@@ -49,8 +49,11 @@ def session(model: bytes | str, libraries: Sequence[str], optimise: bool) -> onn
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     for library in libraries:
         options.register_custom_ops_library(library)
+    crashing = ["FuseFp16InitializerToFp32NodeTransformer"]  # in onnxruntime 1.23, on a float16 gradient graph
     # With fallback, a model that fails to load is loaded again, after a complaint on standard output.
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=0)
+    return onnxruntime.InferenceSession(
+        model, options, providers=["CPUExecutionProvider"], enable_fallback=0, disabled_optimizers=crashing
+    )
 
 
 def run_stock(model: onnx.ModelProto, feed: Mapping[str, Any], libraries: Sequence[str] = ()) -> Arrays:
