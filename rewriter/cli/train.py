@@ -20,6 +20,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add("--data", metavar="FILE", required=True, help="an .npz keyed by input names, or a CSV")
     add("--label", metavar="NAME", action="append", help="the column of the labels; repeat it for several")
     add("--decimal", choices=_MARKS, help="the decimal mark of a CSV in which 1,234 could mean either")
+    add("--encoding", metavar="NAME", help="that of a CSV which is neither Unicode nor cp1252, such as shift_jis")
     add("--validation", metavar="SHARE|FILE", type=_share_or_file, help="rows that are only evaluated, such as 0.1")
     add = parser.add_argument_group("the run (with adam, unless --optimizer is given)").add_argument
     add("--epochs", metavar="N", type=int, help="passes over the data, in all (default: 10)")

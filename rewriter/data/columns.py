@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import re
 from collections.abc import Sequence
@@ -9,15 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from rewriter.base.diagnostics import DataError, counted, listed, suggestion
-from rewriter.data.batches import Bounds, Input
-from rewriter.data.tables import Table, folded
+from rewriter.base.diagnostics import DataError, listed, suggestion
+from rewriter.data.batches import Input
+from rewriter.data.names import folded, shown
+from rewriter.data.tables import Table
 
 USUAL_LABELS = ("label", "labels", "target")
-_UNNAMED = ("", "unnamed: 0")  # as pandas writes its index, and reads it back
+_UNNAMED = re.compile(r"(unnamed: 0(\.\d+)?)?")  # as pandas writes its index, and reads it back
+_IDENTIFIER = re.compile(r"(.* )?(id|idx|index)|level 0|row|row ?(id|no|num|number)|no\.?|nr\.?|#|unnamed: \d+")
+_SUFFIX = re.compile(r"[ .\[]*\d*\]?")
 
 
-def label_input(inputs: Sequence[Input], labels: Sequence[str]) -> Input:
+def label_input(inputs: Sequence[Input], labels: Sequence[str], columns: Sequence[str] = ()) -> Input:
     """The input that `--loss-fn` added; in a model with a loss of its own, the one that looks like it."""
     names = {*map(folded, labels)}
     tests = (
@@ -25,54 +29,78 @@ def label_input(inputs: Sequence[Input], labels: Sequence[str]) -> Input:
         lambda spec: folded(spec.name) in names,
         lambda spec: any(bounds.what == "classes" for bounds in spec.bounds),
         lambda spec: folded(spec.name) in (*USUAL_LABELS, "targets", "y"),
+        lambda spec: [other for other in inputs if not any(_suffix(other, c) is not None for c in columns)] == [spec],
         lambda spec: len(inputs) == 2 and spec is inputs[1],
     )
     found = next(filter(None, ([spec for spec in inputs if test(spec)] for test in tests)), [])
     found = [spec for spec in found if folded(spec.name) in names] or found
     if len(found) != 1:
-        shown = listed([spec.name for spec in found or inputs], 8)
-        raise DataError(f"it is not clear which input takes the labels: {shown}; use an .npz keyed by those names")
+        choices = listed([spec.name for spec in found or inputs], 8)
+        raise DataError(f"it is not clear which input takes the labels: {choices}; use an .npz keyed by those names")
     return found[0]
 
 
-def arrays(table: Table, inputs: Sequence[Input], labels: Sequence[str], notes: list[str]) -> dict[str, np.ndarray]:
-    """Without `labels`, the label column has one of the usual names."""
-    target = label_input(inputs, labels)
-    usual = [name for name in (target.name, *USUAL_LABELS) if folded(name) in map(folded, table.columns)]
-    chosen = {target.name: [_column(table, name) for name in labels or usual[:1]]}
-    rest = [index for index in range(len(table.columns)) if index not in chosen[target.name]]
+def assign(table: Table, inputs: Sequence[Input], labels: Sequence[str], notes: list[str]) -> dict[str, list[int]]:
+    """Each input's columns, in order, with the labels first. Without `labels`, their column has a usual name."""
+    others = [name for name in table.columns if folded(name) not in map(folded, labels)] if labels else ()
+    target = label_input(inputs, labels, others)
     features = [spec for spec in inputs if spec is not target]
-    if rest and _is_row_numbers(table, rest[0]) and _width(features) != len(rest):
-        notes.append("the first column has no name and numbers the rows, so it is left out")
-        rest = rest[1:]
-    if table.remarks and len(features) == 1 and _width(features) != len(rest):
-        raise DataError(
-            f"{table.path}, row {table.lines[0]}: the column {table.remarks[0]!r} holds no numbers, and the input "
-            f"{features[0].name!r} ({features[0]}) may need it; write it as numbers, or delete it"
-        )
+    own = [_column(table, name) for name in labels or [_usual_label(table, target, features)]]
+    if not target.is_label:
+        notes.append(f"{target.name} takes the labels: {listed([table.columns[i] for i in own], 8)}")
+    rest = sorted(set(range(len(table.columns))) - set(own))
+    index = [i for i in rest if _is_index(table, i, i == rest[0])]
+    rest = [i for i in rest if i not in index]
+    if index:
+        which = "the first column has no name and numbers" if len(index) == 1 else "the columns with no name number"
+        notes.append(f"{which} the rows, so {'it is' if len(index) == 1 else 'they are'} left out")
+    chosen = {features[0].name: rest} if len(features) == 1 else _by_name(table, features, rest)
+    _check_remarks(table, features, chosen)
     if table.remarks:
         notes.append(f"these columns hold no numbers, and are left out: {listed(table.remarks)}")
+    if index and len(features) == 1 and width(features[0]) == len(rest) + len(index):
+        raise DataError(
+            f"the input {features[0].name!r} ({features[0]}) needs one more column than {table.path} has, since column "
+            f"{shown(table.columns, index[0])} has no name and looks like pandas' index; if it is data, give it a name"
+        )
     for spec in features:
-        own = re.compile(rf"{re.escape(folded(spec.name))}[ .\[]*\d*\]?")
-        chosen[spec.name] = [i for i in rest if len(features) == 1 or own.fullmatch(folded(table.columns[i]))]
         if not chosen[spec.name]:
             raise DataError(
                 f"{table.path} has no column for the input {spec.name!r}; with several inputs, "
                 f"name the columns after them: {spec.name}, or {spec.name}_0, {spec.name}_1 and so on"
             )
+        chosen[spec.name] = _by_number(table, spec, chosen[spec.name])
         notes.append(f"{spec.name} takes, in this order: {listed([table.columns[i] for i in chosen[spec.name]], 8)}")
-    if unused := [table.columns[i] for i in rest if not any(i in columns for columns in chosen.values())]:
+    used = {i for columns in chosen.values() for i in columns}
+    if unused := [table.columns[i] for i in rest if i not in used]:
         notes.append(f"these columns are named after no input, and are left out: {listed(unused)}")
-    for column, names in table.classes.items():
-        _check_words(table, column, target if column in chosen[target.name] else None)
-        notes.append(f"classes: {listed([f'{index} = {name}' for index, name in enumerate(names)], 50)}")
-    return {spec.name: _array(table, spec, chosen[spec.name]) for spec in inputs}
+    if len(features) == 1 and (identifier := next((i for i in rest if _is_identifier(table, i)), None)) is not None:
+        notes.append(f"the column {table.columns[identifier]!r} is fed too; if it only numbers the rows, delete it")
+    return {target.name: own, **chosen}
 
 
-def layout(table: Table, labels: Sequence[str]) -> list[Any]:
-    """What two files must share to mean the same: the order of their other columns, and the words for the classes."""
-    names = [name for name in map(folded, table.columns) if name not in (*_UNNAMED, *map(folded, labels))]
-    return [names, *table.classes.values()]
+def layout(table: Table, chosen: dict[str, list[int]]) -> list[Any]:
+    """What two files must share to mean the same: the order of the columns that are fed, and the classes' words."""
+    _, *features = chosen.values()
+    return [[folded(table.columns[i]) for columns in features for i in columns], *table.classes.values()]
+
+
+def width(spec: Input) -> int | None:
+    """How many values it takes a row, if the model says."""
+    sizes: Any = (None,) if spec.shape is None else spec.shape[1:]
+    return math.prod(sizes) if all(isinstance(size, int) for size in sizes) else None
+
+
+def _usual_label(table: Table, target: Input, features: Sequence[Input]) -> str:
+    present = {folded(name): name for name in table.columns}
+    if folded(target.name) in present:
+        return target.name
+    found = [name for name in USUAL_LABELS if name in present and all(name != folded(s.name) for s in features)]
+    if len(found) != 1:
+        choices = " and ".join(repr(present[name]) for name in found)
+        problem = f"has the columns {choices}, and either may hold the labels" if found else "has no column of labels"
+        raise DataError(f"{table.path} {problem}; name it with --label NAME")
+    return found[0]
 
 
 def _column(table: Table, name: str) -> int:
@@ -85,56 +113,97 @@ def _column(table: Table, name: str) -> int:
     return found[0]
 
 
-def _is_row_numbers(table: Table, column: int) -> bool:
-    values = table.values[:, column]
-    unnamed = folded(table.columns[column]) in _UNNAMED
-    return unnamed and len(np.unique(values)) == len(values) and bool((values == values.round()).all())
+def _numbers_rows(values: np.ndarray) -> bool:
+    """Whole numbers that all differ, or that count up and begin anew, as in tables that were joined."""
+    if (values != values.round()).any():
+        return False
+    return bool(2 * (np.diff(values) == 1).sum() >= len(values) or np.diff(np.sort(values)).all())
 
 
-def _width(specs: Sequence[Input]) -> int | None:
-    sizes: list[Any] = [(None,) if spec.shape is None else spec.shape[1:] for spec in specs]
-    is_known = all(isinstance(size, int) for shape in sizes for size in shape)
-    return sum(math.prod(shape) for shape in sizes) if is_known else None
+def _is_index(table: Table, column: int, is_first: bool) -> bool:
+    name = table.columns[column]
+    is_unnamed = (is_first or bool(name)) and _UNNAMED.fullmatch(folded(name)) is not None
+    return is_unnamed and _numbers_rows(table.values[:, column])
 
 
-def _check_words(table: Table, column: int, spec: Input | None) -> None:
-    """Words get their numbers from their order. That holds only if each of the model's classes has one."""
-    names, limits = table.classes[column], [b for b in spec.bounds if b.what != "indices"] if spec else []
-    if not limits:
-        raise DataError(f"{table.place(0, column)} holds a word, but this loss needs numbers")
-    if limits[0].high not in (len(names) - 1, np.inf):
-        raise DataError(
-            f"{table.path}, column {table.columns[column]!r} has {len(names)} different words ({listed(names, 8)}), "
-            f"but the model has {limits[0].high + 1} classes; correct them, or write the classes as numbers"
+def _is_identifier(table: Table, column: int) -> bool:
+    return _IDENTIFIER.fullmatch(folded(table.columns[column])) is not None and _numbers_rows(table.values[:, column])
+
+
+def _is_counter(values: np.ndarray) -> bool:
+    is_full = len(values) > 3 and values.min() in (0, 1) and np.ptp(values) == len(values) - 1
+    return bool(is_full and (values == values.round()).all() and np.diff(np.sort(values)).all())
+
+
+def _check_remarks(table: Table, features: Sequence[Input], chosen: dict[str, list[int]]) -> None:
+    """A column without numbers is left out only where the others are known to be just what the input takes."""
+
+    def refuse(remark: str, spec: Input, more: str = "") -> DataError:
+        return DataError(
+            f"{table.path}, row {table.lines[0]}: the column {remark!r} holds no numbers, and the input "
+            f"{spec.name!r} ({spec}) may need it{more}; write it as numbers, or delete it"
         )
 
+    for spec in features if table.remarks else ():
+        for remark in table.remarks:
+            if _number(spec, remark) is not None or (len(features) > 1 and _owners(features, remark) == [spec]):
+                raise refuse(remark, spec)
+        if len(features) == 1:
+            remark = (table.categories or table.remarks)[0]
+            if width(spec) != len(chosen[spec.name]):
+                raise refuse(remark, spec)
+            for i in chosen[spec.name]:
+                is_odd = _UNNAMED.fullmatch(folded(table.columns[i])) or _is_identifier(table, i)
+                if is_odd or (table.categories and _is_counter(table.values[:, i])):
+                    raise refuse(remark, spec, f" in place of column {shown(table.columns, i)}, which may be an index")
 
-def _array(table: Table, spec: Input, columns: list[int]) -> np.ndarray:
-    values = table.values[:, columns]
-    if spec.dtype.kind in "iub":
-        low, high = (0, 1) if spec.dtype.kind == "b" else (np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max)
-        fits = Bounds("whole numbers", max(low, -(2**53)), min(high, 2**53))
-        _refuse(table, spec, columns, (values != values.round()) | fits.outside(values), spec.dtype.name)
-    for bounds in spec.bounds:
-        _refuse(table, spec, columns, bounds.outside(values), str(bounds))
-    with np.errstate(over="ignore"):
-        array = values.astype(spec.dtype)
-    _refuse(table, spec, columns, ~np.isfinite(array), spec.dtype.name)
-    sizes = [size if isinstance(size, int) else -1 for size in spec.shape[1:]] if spec.shape else [-1]
-    try:
-        return array.reshape(len(array), *sizes)
-    except ValueError:
-        names = listed([table.columns[index] for index in columns], 8)
-        takes = counted(width, "value") if (width := _width([spec])) else "a shape that a row cannot give"
+
+def _suffix(spec: Input, column: str) -> str | None:
+    """What follows the input's name in that of a column which is named after it."""
+    name, own = folded(column), folded(spec.name)
+    return name[len(own) :] if name.startswith(own) and _SUFFIX.fullmatch(name, len(own)) else None
+
+
+def _number(spec: Input, column: str) -> int | None:
+    """The N of INPUT_N."""
+    suffix = _suffix(spec, column) or ""
+    return int(suffix) if suffix[:1] == " " and suffix[1:].isdecimal() and len(suffix) < 20 else None
+
+
+def _owners(features: Sequence[Input], column: str) -> list[Input]:
+    """Of the inputs `x` and `x1`, the second owns `x1`. Of `x` and `X`, the letter case decides."""
+    found = [spec for spec in features if _suffix(spec, column) is not None]
+    found = [spec for spec in found if _suffix(spec, column) == ""] or found
+    return [spec for spec in found if column.startswith(spec.name)] or found
+
+
+def _by_name(table: Table, features: Sequence[Input], rest: list[int]) -> dict[str, list[int]]:
+    chosen: dict[str, list[int]] = {spec.name: [] for spec in features}
+    for column in rest:
+        owners = _owners(features, name := table.columns[column])
+        if len(owners) > 1:
+            raise DataError(
+                f"{table.path}: the column {name!r} may belong to the input {owners[0].name!r} or "
+                f"{owners[1].name!r}; name it as the input is spelt, with _0, _1 and so on after that"
+            )
+        if owners:
+            chosen[owners[0].name].append(column)
+    return chosen
+
+
+def _by_number(table: Table, spec: Input, columns: list[int]) -> list[int]:
+    """Columns named INPUT_N go by N. Among other columns they change places only if that puts each at its N."""
+    numbers = {i: number for i in columns if (number := _number(spec, table.columns[i])) is not None}
+    for number, count in collections.Counter(numbers.values()).most_common(1):
+        if count > 1:
+            raise DataError(f"{table.path} has {count} columns named '{spec.name}_{number}'; give each its own number")
+    ascending = iter(sorted(numbers, key=numbers.__getitem__))
+    order = [next(ascending) if i in numbers else i for i in columns]
+    offsets = {numbers[i] - place for place, i in enumerate(order) if i in numbers}
+    if order != columns and len(numbers) < len(columns) and offsets not in ({0}, {1}):
+        other = shown(table.columns, next(i for i in columns if i not in numbers))
         raise DataError(
-            f"the input {spec.name!r} ({spec}) takes {takes} a row, but {table.path} has "
-            f"{counted(len(columns), 'column')} for it: {names}; add or delete columns, or use an .npz"
-        ) from None
-
-
-def _refuse(table: Table, spec: Input, columns: list[int], wrong: np.ndarray, expected: str) -> None:
-    for row, index in np.argwhere(wrong)[:1].tolist():
-        value = table.values[row, columns[index]]
-        raise DataError(
-            f"{table.place(row, columns[index])} is {value:g}, but the input {spec.name!r} must hold {expected}"
+            f"{table.path}: the columns named {spec.name}_N are out of order, so it is not clear where column {other} "
+            f"goes among them; name each column of the input {spec.name!r} in that way, or put them in order"
         )
+    return order

@@ -5,16 +5,18 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
+import os
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from rewriter.base.diagnostics import DataError, RewriterError, counted, listed
+from rewriter.base.diagnostics import DataError, RewriterError, counted, listed, suggestion
 from rewriter.base.files import PathLike
-from rewriter.data import batches, columns, tables
+from rewriter.data import batches, columns, conversion, tables
 from rewriter.data.batches import Input
+from rewriter.data.names import folded
 
 Arrays = dict[str, np.ndarray]
 
@@ -75,6 +77,7 @@ def read_for(
     label: str | Sequence[str] | None = None,
     decimal: str | None = None,
     classes: tables.Classes | None = None,
+    encoding: str | None = None,
 ) -> Dataset:
     """The data in a file, checked against the inputs of a trainer."""
     notes: list[str] = []
@@ -84,16 +87,20 @@ def read_for(
         found = _read_npz(path, inputs, labels, notes)
     else:
         names = labels or [columns.label_input(required, ()).name, *columns.USUAL_LABELS]
-        table = tables.read(path, names, decimal, classes)
-        found = columns.arrays(table, required, labels, notes)
-        read = Dataset(found, dict.fromkeys(found, 0), notes=notes, layout=columns.layout(table, names))
-        read.classes = {tables.folded(table.columns[column]): words for column, words in table.classes.items()}
+        table = tables.read(path, names, decimal, classes, encoding)
+        notes += table.notes
+        chosen = columns.assign(table, required, labels, notes)
+        found = conversion.arrays(table, required, chosen, notes)
+        read = Dataset(found, dict.fromkeys(found, 0), notes=notes, layout=columns.layout(table, chosen))
+        read.classes = {folded(table.columns[column]): words for column, words in table.classes.items()}
         return _checked(path, read, required)
     given = [spec for spec in inputs if spec.name in found]
     return _checked(path, Dataset(found, _row_axes(found, given), notes=notes), given)
 
 
 def _is_zip(path: PathLike) -> bool:
+    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+        raise DataError(f"{path} is a pipe or a device, but data is read more than once; save it as a file")
     try:
         with open(path, "rb") as stream:
             start = stream.read(6)
@@ -111,8 +118,8 @@ def _read_npz(path: PathLike, inputs: Sequence[Input], labels: list[str], notes:
                 raise DataError(f"{path} is a spreadsheet; save it as CSV")
         with np.load(path, allow_pickle=False) as stored:
             keys = {key: key for key in stored.files}
-            if labels and labels[0] in keys:
-                keys[columns.label_input(inputs, labels).name] = keys.pop(labels[0])
+            if labels:
+                _rename_labels(path, keys, inputs, labels, notes)
             if any(spec.name not in keys and spec.default is None for spec in inputs):
                 batches.check_names(inputs, list(keys), str(path))
             found = {spec.name: stored[keys.pop(spec.name)] for spec in inputs if spec.name in keys}
@@ -131,6 +138,22 @@ def _read_npz(path: PathLike, inputs: Sequence[Input], labels: list[str], notes:
         for place in np.argwhere(np.isnan(array))[:1].tolist() if array.dtype.kind == "f" else ():
             notes.append(f"{spec.name!r} holds NaN, first at {place}; each batch with one will be skipped")
     return found
+
+
+def _rename_labels(
+    path: PathLike, keys: dict[str, str], inputs: Sequence[Input], labels: list[str], notes: list[str]
+) -> None:
+    """Makes the input of the labels read the array that `--label` names. `keys` has the array for each name."""
+    for label in labels:
+        if label not in keys:
+            hint = suggestion(label, keys) or "give --label one of those, or leave it out"
+            raise DataError(f"{path} has no array {label!r}, only {listed(list(keys), 12) or 'none'}; {hint}")
+    if any(label not in (spec.name for spec in inputs) for label in labels[1:]):
+        raise DataError(f"{path}: the labels in an .npz are one array; stack {listed(labels)}, and give one --label")
+    name, key = columns.label_input(inputs, labels).name, keys.pop(labels[0])
+    if name in keys:
+        notes.append(f"the labels are the array {key!r}, so the array {name!r} is left out")
+    keys[name] = key
 
 
 def _with_unit_axes(spec: Input, array: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ def _pattern(decimal: str) -> re.Pattern[str]:
 
 _PATTERNS = {decimal: _pattern(decimal) for decimal in _OTHER}
 _TRUTHS = {"true": 1.0, "false": 0.0}
+_WORD = re.compile(r"(?!tr|fa)[a-z]{2}", re.IGNORECASE | re.ASCII)  # a short cut past most text
 
 
 def number(text: str, decimal: str) -> float | None:
@@ -30,4 +31,6 @@ def number(text: str, decimal: str) -> float | None:
 
 def readings(text: str) -> dict[str, float]:
     """For each decimal mark with which `text` is a number, that number. `1,234` has two."""
+    if _WORD.match(text):
+        return {}
     return {decimal: value for decimal in _OTHER if (value := number(text, decimal)) is not None}

@@ -53,8 +53,8 @@ def local_round(request: RecordDict, context: Context) -> RecordDict:
     except RewriterError as error:
         raise _Refusal(str(error)) from None
 
-    label = str(node["label"]) if "label" in node else None
-    dataset = datasets.read_for(trainer._graph.inputs, str(node["data"]), label, classes={"": plan.classes})
+    label, encoding = (str(node[key]) if key in node else None for key in ("label", "encoding"))
+    dataset = datasets.read_for(trainer._graph.inputs, str(node["data"]), label, None, {"": plan.classes}, encoding)
     losses = _learn(trainer, dataset, plan, seed)
     if not losses or not all(np.isfinite(array).all() for array in plans.shared_tensors(trainer).values()):
         raise _Refusal("no batch gave a finite loss and finite weights; look for NaN in this node's data, or lower lr")

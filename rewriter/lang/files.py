@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from rewriter.base.charsets import encoding_of
 from rewriter.base.diagnostics import FileError, RuleError, Source, Span
+from rewriter.base.text import UTF_8, WINDOWS, encoding_of
 
 LARGEST_FILE = 1 << 20
 _COMMENT_OR_CODE = re.compile(r'#.*|"(?:\\.|[^"\\\n])*"?|[^#"]+')
@@ -49,7 +49,7 @@ def _read(path: Path) -> Source:
 
 
 def decode(path: str, data: bytes) -> Source:
-    encoding = encoding_of(data)
+    encoding = encoding_of(data).replace(WINDOWS, UTF_8)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:

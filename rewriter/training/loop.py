@@ -81,10 +81,11 @@ class Run:
         self._saved_at, self._warnings = time.monotonic(), 0
 
     def _read(self, course: Course) -> tuple[Dataset, Dataset | None]:
-        found = datasets.read_for(self.trainer._graph.inputs, self.plan.data, course.label, course.decimal)
+        inputs = self.trainer._graph.inputs
+        found = datasets.read_for(inputs, self.plan.data, course.label, course.decimal, encoding=course.encoding)
         if isinstance(course.validation, str):
             held_out = datasets.read_for(
-                self.trainer._graph.inputs, course.validation, course.label, course.decimal, found.classes
+                inputs, course.validation, course.label, course.decimal, found.classes, course.encoding
             )
             if found.layout and held_out.layout and found.layout != held_out.layout:
                 raise RunError(

@@ -38,6 +38,7 @@ class Course:
     """A share of the data, or a file."""
     label: list[str] | None = None
     decimal: str | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in {"epochs": 1, "batch_size": 1, "accumulate": 1, "warmup": 0}.items():
@@ -93,7 +94,7 @@ def _resumed(plan: Plan, trainer: Trainer, say: Say) -> tuple[Trainer, Course]:
         given["rules"] = [source.text for source in read_sources(given["rules"])]
     course = {key: value for key, value in dataclasses.asdict(plan.course).items() if value is not None}
     for key, value in {**given, **course}.items():
-        names_data = key in ("label", "decimal") or (key == "validation" and isinstance(value, str))
+        names_data = key in ("label", "decimal", "encoding") or (key == "validation" and isinstance(value, str))
         if key not in ("epochs", "lr") and not names_data and saved.get(key, value) != value:
             before = f"without {flag(key)}" if saved[key] in (None, (), [], False) else f"with {flag(key)} {saved[key]}"
             before = "with other rules" if key == "rules" else before
