@@ -18,5 +18,5 @@ def encoding_of(data: bytes) -> str:
     file for its repeated accents. So it judges the style of the first bytes only, and UTF-8 wins where it fits.
     """
     matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1, steps=1, chunk_size=64)
-    names = [match.encoding.replace("_", "-") for match in matches if _TEXT.fullmatch(str(match))]
+    names = [match.encoding.replace("_", "-") for match in matches if match.bom or _TEXT.fullmatch(str(match))]
     return UTF_8 if UTF_8 in names else next(iter(names), WINDOWS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,13 @@ _SUFFIX = re.compile(r"[ .\[]*\d*\]?")
 def label_input(inputs: Sequence[Input], labels: Sequence[str], columns: Sequence[str] = ()) -> Input:
     """The input that `--loss-fn` added; in a model with a loss of its own, the one that looks like it."""
     names = {*map(folded, labels)}
+    fed = {spec.name for owners in _owners(inputs, columns) for spec in owners}
     tests = (
         lambda spec: spec.is_label,
         lambda spec: folded(spec.name) in names,
         lambda spec: any(bounds.what == "classes" for bounds in spec.bounds),
         lambda spec: folded(spec.name) in (*USUAL_LABELS, "targets", "y"),
-        lambda spec: [other for other in inputs if not any(_suffix(other, c) is not None for c in columns)] == [spec],
+        lambda spec: len(fed) == len(inputs) - 1 > 0 and spec.name not in fed,
         lambda spec: len(inputs) == 2 and spec is inputs[1],
     )
     found = next(filter(None, ([spec for spec in inputs if test(spec)] for test in tests)), [])
@@ -42,8 +43,8 @@ def label_input(inputs: Sequence[Input], labels: Sequence[str], columns: Sequenc
 
 def assign(table: Table, inputs: Sequence[Input], labels: Sequence[str], notes: list[str]) -> dict[str, list[int]]:
     """Each input's columns, in order, with the labels first. Without `labels`, their column has a usual name."""
-    others = [name for name in table.columns if folded(name) not in map(folded, labels)] if labels else ()
-    target = label_input(inputs, labels, others)
+    wanted = set(map(folded, labels or USUAL_LABELS))
+    target = label_input(inputs, labels, [name for name in table.columns if folded(name) not in wanted])
     features = [spec for spec in inputs if spec is not target]
     own = [_column(table, name) for name in labels or [_usual_label(table, target, features)]]
     if not target.is_label:
@@ -131,7 +132,7 @@ def _is_identifier(table: Table, column: int) -> bool:
 
 
 def _is_counter(values: np.ndarray) -> bool:
-    is_full = len(values) > 3 and values.min() in (0, 1) and np.ptp(values) == len(values) - 1
+    is_full = len(values) > 7 and values.min() in (0, 1) and np.ptp(values) == len(values) - 1
     return bool(is_full and (values == values.round()).all() and np.diff(np.sort(values)).all())
 
 
@@ -144,43 +145,42 @@ def _check_remarks(table: Table, features: Sequence[Input], chosen: dict[str, li
             f"{spec.name!r} ({spec}) may need it{more}; write it as numbers, or delete it"
         )
 
-    for spec in features if table.remarks else ():
-        for remark in table.remarks:
-            if _number(spec, remark) is not None or (len(features) > 1 and _owners(features, remark) == [spec]):
-                raise refuse(remark, spec)
-        if len(features) == 1:
-            remark = (table.categories or table.remarks)[0]
-            if width(spec) != len(chosen[spec.name]):
-                raise refuse(remark, spec)
-            for i in chosen[spec.name]:
-                is_odd = _UNNAMED.fullmatch(folded(table.columns[i])) or _is_identifier(table, i)
-                if is_odd or (table.categories and _is_counter(table.values[:, i])):
-                    raise refuse(remark, spec, f" in place of column {shown(table.columns, i)}, which may be an index")
-
-
-def _suffix(spec: Input, column: str) -> str | None:
-    """What follows the input's name in that of a column which is named after it."""
-    name, own = folded(column), folded(spec.name)
-    return name[len(own) :] if name.startswith(own) and _SUFFIX.fullmatch(name, len(own)) else None
+    for remark, owners in zip(table.remarks, _owners(features, table.remarks)):
+        if owners and (len(features) > 1 or _number(owners[0], remark) is not None):
+            raise refuse(remark, owners[0])
+    if table.remarks and len(features) == 1:
+        spec, remark = features[0], (table.categories or table.remarks)[0]
+        if width(spec) != len(chosen[spec.name]):
+            raise refuse(remark, spec)
+        for i in chosen[spec.name]:
+            is_odd = _UNNAMED.fullmatch(folded(table.columns[i])) or _is_identifier(table, i)
+            if is_odd or (table.categories and _is_counter(table.values[:, i])):
+                raise refuse(remark, spec, f" in place of column {shown(table.columns, i)}, which may be an index")
 
 
 def _number(spec: Input, column: str) -> int | None:
     """The N of INPUT_N."""
-    suffix = _suffix(spec, column) or ""
-    return int(suffix) if suffix[:1] == " " and suffix[1:].isdecimal() and len(suffix) < 20 else None
+    stem, _, digits = folded(column).rpartition(" ")
+    return int(digits) if digits.isdecimal() and len(digits) < 20 and stem == folded(spec.name) else None
 
 
-def _owners(features: Sequence[Input], column: str) -> list[Input]:
-    """Of the inputs `x` and `x1`, the second owns `x1`. Of `x` and `X`, the letter case decides."""
-    found = [spec for spec in features if _suffix(spec, column) is not None]
-    found = [spec for spec in found if _suffix(spec, column) == ""] or found
-    return [spec for spec in found if column.startswith(spec.name)] or found
+def _owners(inputs: Sequence[Input], columns: Sequence[str]) -> Iterator[list[Input]]:
+    """For each column, the inputs that it is named after. Of `x` and `x1`, the second owns `x1`. Of `x` and `X`, the
+    letter case decides."""
+    named = collections.defaultdict(list)
+    for spec in inputs:
+        named[folded(spec.name)].append(spec)
+    for column in columns:
+        name = folded(column)
+        stems = (name[:end] for end in range(len(name)) if name[:end] in named and _SUFFIX.fullmatch(name, end))
+        found = named.get(name) or [spec for stem in stems for spec in named[stem]]
+        yield [spec for spec in found if column.startswith(spec.name)] or found
 
 
 def _by_name(table: Table, features: Sequence[Input], rest: list[int]) -> dict[str, list[int]]:
     chosen: dict[str, list[int]] = {spec.name: [] for spec in features}
-    for column in rest:
-        owners = _owners(features, name := table.columns[column])
+    names = [table.columns[column] for column in rest]
+    for column, name, owners in zip(rest, names, _owners(features, names)):
         if len(owners) > 1:
             raise DataError(
                 f"{table.path}: the column {name!r} may belong to the input {owners[0].name!r} or "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -51,13 +50,12 @@ def _start(file: TextFile, delimiter: str, quotes: list[DataError]) -> Iterator[
     """Each of the first rows as it would name the columns, and the row after it. The delimiter may be wrong."""
 
     def readable() -> Iterator[Row]:
-        with contextlib.suppress(DataError):
-            try:
-                yield from itertools.islice(
-                    itertools.filterfalse(rows.is_comment, rows.split(file, delimiter)), _WITHIN
-                )
-            except rows.QuoteError as error:
-                quotes.append(error)
+        try:
+            yield from itertools.islice(itertools.filterfalse(rows.is_comment, rows.split(file, delimiter)), _WITHIN)
+        except rows.QuoteError as error:
+            quotes.append(error)
+        except DataError:
+            pass  # if the delimiter is right, reading the body meets it again
         yield 0, []
 
     for (line, cells), (_, following) in itertools.pairwise(readable()):
@@ -74,14 +72,19 @@ def find(file: TextFile, labels: Sequence[str]) -> Header:
             if may_be and not wanted.isdisjoint(map(folded, names)):
                 found.append(((len(names), fits, -line), Header(file, delimiter, line, names)))
     if not found:
-        raise _missing(file, labels[0], quotes)
+        raise _missing(file, labels, quotes)
     best = max(found, key=lambda entry: entry[0])[1]
-    return next(other for _, other in found if other.delimiter == best.delimiter and _same(other.names, best.names))
+    alike = [other for _, other in found if (other.delimiter, len(other.names)) == (best.delimiter, len(best.names))]
+    if any(map(numerals.readings, best.names)):  # it may be a row of data with the word `target`
+        best = next(
+            (other for other in alike[: alike.index(best)] if not any(map(numerals.readings, other.names))), best
+        )
+    return next(other for other in alike if _same(other.names, best.names))
 
 
-def _missing(file: TextFile, label: str, quotes: list[DataError]) -> DataError:
-    start = "".join(itertools.islice(file.lines(), _WITHIN))
-    if not start.strip():
+def _missing(file: TextFile, labels: Sequence[str], quotes: list[DataError]) -> DataError:
+    label, start = labels[0], folded("".join(itertools.islice(file.lines(), _WITHIN)))
+    if not start:
         return DataError(f"{file.path} is empty; it needs a header with a column {label!r}, and rows of data")
     others = [
         ((delimiter != " ", len(names), -line), names)
@@ -91,7 +94,7 @@ def _missing(file: TextFile, label: str, quotes: list[DataError]) -> DataError:
     ]
     is_doubtful = not file.is_stated and file.encoding == text.WINDOWS
     doubt = f"; if it is not {file.encoding} text, name its encoding with --encoding" * is_doubtful
-    if quotes and not others:
+    if quotes and (not others or any(folded(name) in start for name in labels)):
         return quotes[0]
     if not others:
         return DataError(

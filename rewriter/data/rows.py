@@ -48,7 +48,7 @@ class TextFile:
                     line = line.replace("\ufeff", "").rstrip("\x1a\0")
                     if "\0" in line:
                         raise DataError(
-                            f"{self.path} is neither text nor an .npz file, or row {number} is not {self.encoding}; "
+                            f"{self.path} is neither text nor an .npz file, since row {number} has a zero byte; "
                             "save the data as CSV or with numpy.savez, or name its encoding with --encoding"
                         )
                     if self.is_stated and is_garbled(line):

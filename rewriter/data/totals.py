@@ -24,6 +24,7 @@ WORD = re.compile(rf"(?<!\w)(?:{_SUMS})(?!\w)|^\W*(?:{_OTHERS})\W*$", re.IGNOREC
 _ROUNDING = 0.005
 _CELLS = 1 << 17  # looked at in one piece
 _FEWEST = 4  # rows above a total that has no name
+_SMALL = 5  # the largest count that adds up by chance
 _MOST_NAMED = 64  # rows at each end
 
 
@@ -47,25 +48,36 @@ def _close(a: np.ndarray, b: np.ndarray, share: float | np.ndarray = _ROUNDING) 
 
 
 def _as_shown(row: np.ndarray, exact: np.ndarray) -> np.ndarray:
-    """Whether each number is the exact one, as a cell with fewer digits shows it. A zero shows nothing."""
-    return np.any([_close(row, exact), *(row == exact.round(digits) for digits in range(4))], axis=0) & (row != 0)
+    """Whether each number is the exact one, or that rounded, if enough of it is left. A zero shows nothing."""
+    rounded = ((row == exact.round(digits)) & (digits > 1 or np.abs(row) * 10**digits >= 10) for digits in range(5))
+    return np.any([_close(row, exact), *rounded], axis=0) & (row != 0)
+
+
+def _is_telling(numbers: np.ndarray) -> np.ndarray:
+    """Small counts agree by chance."""
+    return (numbers != numbers.round()) | (np.abs(numbers) > _SMALL)
+
+
+def _is_evidence(values: np.ndarray, columns: list[int], row: int, fits: np.ndarray) -> bool:
+    """Half of the row's numbers must fit, and one of those must be rare in its column."""
+    numbers = values[row, columns]
+    if 2 * fits.sum() < np.count_nonzero(numbers) or fits.sum() < min(2, len(columns)):
+        return False
+    telling = np.flatnonzero(fits & _is_telling(numbers))
+    return any((values[:, columns[i]] == numbers[i]).sum() <= 1 + len(values) // 20 for i in telling)
 
 
 def _subtotals(values: np.ndarray, columns: list[int], sums: list[int]) -> list[int]:
-    """Those of `sums` that add up the rows before or after them, if most do. Otherwise the word is a category."""
+    """Those of `sums` that add up the rows before or after them, if many do. Otherwise the word is a category."""
 
-    def adds_up(row: np.ndarray, group: np.ndarray) -> bool:
-        if len(group) < 2:
-            return len(sums) > 2 and len(group) == 1 and bool((row == group[0, columns]).all())
-        total, largest = group.sum(0)[columns], np.maximum(group.max(0), -group.min(0))[columns]
-        fits = _as_shown(row, total)
-        is_exact = _close(row, total, 1e-9).all() and (row != row.round()).any()
-        return bool(is_exact or (2 * fits.sum() >= np.count_nonzero(total) and (fits & (abs(row) > largest)).any()))
+    def adds_up(row: int, group: np.ndarray) -> bool:
+        fits = _as_shown(values[row, columns], group.sum(0)[columns])
+        return len(group) > 1 and _is_evidence(values, columns, row, fits)
 
     groups = list(zip([-1, *sums], sums, [*sums[1:], len(values)]))[: _MOST_NAMED - 1]
-    above = [row for before, row, _ in groups if adds_up(values[row, columns], values[before + 1 : row])]
-    below = [row for _, row, after in groups if adds_up(values[row, columns], values[row + 1 : after])]
-    return next((found for found in (above, below) if found and 2 * len(found) >= len(groups)), [])
+    above = [row for before, row, _ in groups if adds_up(row, values[before + 1 : row])]
+    below = [row for _, row, after in groups if adds_up(row, values[row + 1 : after])]
+    return next((found for found in (above, below) if found and 3 * len(found) >= len(groups)), [])
 
 
 def _at_ends(values: np.ndarray, columns: list[int], named: Mapping[int, str], sums: list[int]) -> Iterator[int]:
@@ -83,12 +95,15 @@ def _at_ends(values: np.ndarray, columns: list[int], named: Mapping[int, str], s
     moments, ranks = statistics[:-3], statistics[-3:]
     for row in (*range(start), *range(end, len(values))):
         numbers = values[row, columns]
-        fits = _as_shown(numbers, moments)
+        fits = list(_as_shown(numbers, moments))
         if row in sums:  # it may have means in some columns, or be older than the last change of the rows
-            fits = [fits[0] | fits[1] | (np.abs(numbers) > 3 * np.abs(ranks).max(0))]
-        elif _close(numbers, ranks).all(1).any():
+            if end - start > 2 and (numbers == moments[0]).all() and (numbers > ranks[2]).any():
+                yield row
+            beyond = np.abs(numbers) > 3 * np.abs(ranks).max(0)
+            fits = [fits[0] | fits[1] | (beyond & (end - start > _SMALL))]
+        elif _close(numbers, ranks).all(1).any() and end - start > _SMALL and _is_telling(numbers).sum() > 1:
             yield row
-        if 2 * np.sum(fits, 1).max() > np.count_nonzero(numbers):
+        if any(_is_evidence(values, columns, row, each) for each in fits):
             yield row
 
 
@@ -109,11 +124,6 @@ def _nameless(values: np.ndarray, columns: list[int]) -> Iterator[int]:
         fits = _close(piece, sums, np.where(np.abs(piece) > 2.1 * peaks, _ROUNDING, 1e-9)) & (piece != 0)
         is_most = 2 * fits.sum(1) > np.count_nonzero(sums, 1)
         for row in (start + np.flatnonzero(is_most & ((fits & (np.abs(piece) > peaks)).sum(1) > 1))).tolist():
-            if row >= _FEWEST and _is_no_chance(values, row, columns):
+            if row >= _FEWEST and _is_evidence(values, columns, row, fits[row - start]):
                 yield row
                 return
-
-
-def _is_no_chance(values: np.ndarray, row: int, columns: list[int]) -> bool:
-    """Small counts add up by chance, so such a row must end the table, or have two dozen rows above it."""
-    return row >= min(len(values) - 1, 24) or bool((values[row, columns] != values[row, columns].round()).any())

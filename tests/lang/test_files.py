@@ -45,6 +45,14 @@ def test_a_legacy_code_page_outside_comments_is_not_guessed(text):
         decode("a.rules", text.encode("cp1252"))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1251", "shift_jis"])
+@pytest.mark.parametrize("padding", ["", " "])
+def test_comments_may_be_in_any_script_and_code_page(encoding, padding):
+    code = "rule r: Grad(Sin(@x), g) => g * Cos(x);"
+    comment = "# производная — はい、そう ═══".encode(encoding, "ignore").decode(encoding)
+    assert outline(f"{comment}{padding}\n{code}".encode(encoding)) == outline(f"\n{code}".encode())
+
+
 def test_folders_are_searched_and_each_file_is_read_once(tmp_path):
     (tmp_path / "inner.rules").mkdir()
     for name in ("b.rules", "inner.rules/a.RULES", "._b.rules", "notes.txt"):
@@ -61,3 +69,8 @@ def test_what_cannot_be_read_is_named(tmp_path):
     (tmp_path / "big.rules").write_bytes(b" " * (LARGEST_FILE + 1))
     with pytest.raises(RewriterError, match="limit of 1 MiB"):
         read_sources([tmp_path / "big.rules"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_an_empty_file_may_have_a_byte_order_mark(encoding):
+    assert decode("a.rules", "".encode(encoding)).text == ""
