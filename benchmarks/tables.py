@@ -12,7 +12,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-ROWS, COLUMNS = 1_000_000, 9
+SHAPES = (
+    (1_000_000, 9, "decimals"),
+    (1_000_000, 9, "untidy"),
+    (1_000_000, 42, "digits"),
+    (100, 4_000, "decimals"),
+    (100, 40_000, "decimals"),
+)
 
 
 def write_model(path: Path, columns: int) -> None:
@@ -23,11 +29,15 @@ def write_model(path: Path, columns: int) -> None:
     onnx.save(proto, path)
 
 
-def lines(rows: int, columns: int, untidy: bool) -> Iterator[str]:
+def lines(rows: int, columns: int, kind: str) -> Iterator[str]:
     """An untidy table has a name for each row, semicolons, decimal commas, and words for the labels."""
+    untidy = kind == "untidy"
     random, labels = np.random.default_rng(0), ("año", "niño", "señal") if untidy else "012"
     for row in range(-1, rows):
-        numbers = [f"x_{i}" if row < 0 else f"{value:.6f}" for i, value in enumerate(random.normal(size=columns))]
+        values, spec = (
+            (random.integers(10, size=columns), "d") if kind == "digits" else (random.normal(size=columns), ".6f")
+        )
+        numbers = [f"x_{i}" if row < 0 else format(value, spec) for i, value in enumerate(values.tolist())]
         cells = [*numbers, "label" if row < 0 else labels[row % 3]]
         yield (";".join([f"item {row}", *cells]).replace(".", ",") if untidy else ",".join(cells)) + "\n"
 
@@ -43,23 +53,23 @@ def train(folder: Path) -> None:
     print(json.dumps([time.process_time() - start, peak * 1024 / 1e6]))
 
 
-def measure(rows: int, columns: int, untidy: bool = False) -> tuple[float, float, float]:
+def measure(rows: int, columns: int, kind: str = "decimals") -> tuple[float, float, float]:
     """The file's megabytes, and the seconds and peak megabytes of one epoch on it."""
     with tempfile.TemporaryDirectory() as name:
         write_model(Path(name, "m.onnx"), columns)
-        with Path(name, "d.csv").open("w", encoding="cp1252" if untidy else "utf-8") as stream:
-            stream.writelines(lines(rows, columns, untidy))
+        with Path(name, "d.csv").open("w", encoding="cp1252" if kind == "untidy" else "utf-8") as stream:
+            stream.writelines(lines(rows, columns, kind))
         done = subprocess.run([sys.executable, __file__, name], stdout=subprocess.PIPE, text=True, check=True)
         seconds, peak = json.loads(done.stdout.splitlines()[-1])
         return Path(name, "d.csv").stat().st_size / 1e6, seconds, peak
 
 
 def report() -> None:
-    *_, floor = measure(10, COLUMNS)
+    *_, floor = measure(10, 9)
     print(f"Start-up takes {floor:.0f} MB.\n\n| Table | File | Time | Memory above start-up |\n|---|---|---|---|")
-    for shape in ((ROWS, COLUMNS, False), (ROWS, COLUMNS, True), (100, 4_000, False), (100, 40_000, False)):
+    for shape in SHAPES:
         size, seconds, peak = measure(*shape)
-        name = f"{shape[0]:,} rows of {shape[1]:,} numbers{', untidy' * shape[2]}"
+        name = f"{shape[0]:,} rows of {shape[1]:,} numbers, {shape[2]}"
         print(f"| {name} | {size:.0f} MB | {seconds:.1f} s | {peak - floor:.0f} MB |", flush=True)
 
 

@@ -40,7 +40,7 @@ def _check_words(table: Table, column: int, spec: Input | None) -> None:
 def _array(table: Table, spec: Input, own: list[int]) -> np.ndarray:
     array, step = np.empty((len(table.values), len(own)), spec.dtype), 1 + _CELLS // len(own)
     for start in range(0, len(array), step):
-        values = table.values[start : start + step, own]
+        values = table.values[start : start + step, own].astype(np.float64)
         for wrong, expected in _misfits(spec, values):
             for row, index in np.argwhere(wrong)[:1].tolist():
                 place, value = table.place(start + row, own[index]), values[row, index]

@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ class Table:
     columns: list[str]
     """The names of those with numbers or labels."""
     values: np.ndarray
-    """float64, with a row for each of `lines`."""
+    """A row for each of `lines`, as float64, or as uint8 where that holds them all, as it does pixels."""
     lines: Sequence[int]
     classes: dict[int, list[str]]
     """For each label column of words, those words in the order of their numbers."""
@@ -116,7 +117,8 @@ class _Reader:
             else:
                 self.remarks[column] = set()
         self.kept = sorted([*self.numeric, *self.words])
-        self.values, self.lines = array.array("d"), array.array("I")  # these grow in place
+        self.values: array.array[Any] = array.array("B")  # this grows in place
+        self.lines = array.array("I")
         self.summaries: dict[int, str] = {}
 
     def add(self, piece: list[Row]) -> None:
@@ -131,7 +133,10 @@ class _Reader:
         found[:, self.numeric] = self._numbers(piece).reshape(len(piece), len(self.numeric))
         for column, codes in self.words.items():
             found[:, column] = [codes[cells[column]] for _, cells in piece]
-        self.values.frombytes(found[:, self.kept].tobytes())
+        found = found[:, self.kept]
+        if self.values.typecode == "B" and (np.signbit(found) | (found > 255) | (found != found.round())).any():
+            self.values = array.array("d", self.values)
+        self.values.frombytes(found.astype(self.values.typecode).tobytes())
         self.lines.extend(line for line, _ in piece)
 
     def _check_width(self, line: int, cells: list[str]) -> None:
@@ -194,7 +199,7 @@ class _Reader:
 
     def table(self, known: Classes) -> Table:
         names, count = self.header.names, len(self.lines)
-        values = np.frombuffer(self.values).reshape(count, len(self.kept))
+        values = np.frombuffer(self.values, self.values.typecode).reshape(count, len(self.kept))
         table = Table(self.path, [names[column] for column in self.kept], values, self.lines, {})
         with np.errstate(all="ignore"):
             numeric = [index for index, column in enumerate(self.kept) if column not in self.words]
@@ -224,4 +229,6 @@ def _number_classes(table: Table, column: int, codes: dict[str, int], known: Seq
         if word not in order:
             place = table.place(int(np.argmax(table.values[:, column] == code)), column)
             raise DataError(f"{place} is {cell[:40]!r}, but the classes are {listed(names, 12)}")
+    if len(names) > 256:
+        table.values = table.values.astype(np.float64, copy=False)
     table.values[:, column] = np.array([order[word] for word in words])[table.values[:, column].astype(np.intp)]

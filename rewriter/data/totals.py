@@ -60,7 +60,7 @@ def _is_telling(numbers: np.ndarray) -> np.ndarray:
 
 def _is_evidence(values: np.ndarray, columns: list[int], row: int, fits: np.ndarray) -> bool:
     """Half of the row's numbers must fit, and one of those must be rare in its column."""
-    numbers = values[row, columns]
+    numbers = values[row, columns].astype(np.float64)
     if 2 * fits.sum() < np.count_nonzero(numbers) or fits.sum() < min(2, len(columns)):
         return False
     telling = np.flatnonzero(fits & _is_telling(numbers))
@@ -71,7 +71,7 @@ def _subtotals(values: np.ndarray, columns: list[int], sums: list[int]) -> list[
     """Those of `sums` that add up the rows before or after them, if many do. Otherwise the word is a category."""
 
     def adds_up(row: int, group: np.ndarray) -> bool:
-        fits = _as_shown(values[row, columns], group.sum(0)[columns])
+        fits = _as_shown(values[row, columns].astype(np.float64), group.sum(0, np.float64)[columns])
         return len(group) > 1 and _is_evidence(values, columns, row, fits)
 
     groups = list(zip([-1, *sums], sums, [*sums[1:], len(values)]))[: _MOST_NAMED - 1]
@@ -90,11 +90,11 @@ def _at_ends(values: np.ndarray, columns: list[int], named: Mapping[int, str], s
         end -= 1
     if end - start < 2 or (start, end) == (0, len(values)):
         return
-    body = (values[start:end, column] for column in columns)
+    body = (values[start:end, column].astype(np.float64) for column in columns)
     statistics = np.transpose([(*_moments(column), np.median(column), column.min(), column.max()) for column in body])
     moments, ranks = statistics[:-3], statistics[-3:]
     for row in (*range(start), *range(end, len(values))):
-        numbers = values[row, columns]
+        numbers = values[row, columns].astype(np.float64)
         fits = list(_as_shown(numbers, moments))
         if row in sums:  # it may have means in some columns, or be older than the last change of the rows
             if end - start > 2 and (numbers == moments[0]).all() and (numbers > ranks[2]).any():
@@ -116,7 +116,7 @@ def _nameless(values: np.ndarray, columns: list[int]) -> Iterator[int]:
     total, largest = np.zeros((2, 1, len(columns)))
     step = 1 + _CELLS // len(columns)
     for start in range(0, len(values), step):
-        piece = values[start : start + step, columns]
+        piece = values[start : start + step, columns].astype(np.float64)
         sums = np.cumsum(np.concatenate([total, piece]), 0)
         peaks = np.maximum.accumulate(np.concatenate([largest, np.abs(piece)]), 0)
         total, largest, sums, peaks = sums[-1:], peaks[-1:], sums[:-1], peaks[:-1]

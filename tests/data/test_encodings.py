@@ -98,3 +98,17 @@ def test_each_further_row_takes_less_than_three_times_its_size(tmp_path):
 
     memory, file = sizes(80_000) - sizes(40_000)
     assert memory < 3 * file
+
+
+@pytest.mark.parametrize("last", ["255", "256", "-1", "-0", "0.5"])
+def test_small_whole_numbers_may_be_followed_by_any(tmp_path, last):
+    text = "a,b,c,d,label\n" + "0,7,200,255,1\n" * 9000 + f"1,2,3,{last},2"
+    wanted = np.float32([[0, 7, 200, 255]] * 9000 + [[1, 2, 3, float(last)]])
+    assert read(tmp_path, text.encode()).arrays["x"].tobytes() == wanted.tobytes()
+
+
+def test_a_class_may_have_a_number_above_255(tmp_path):
+    (path := tmp_path / "d.csv").write_text("a,b,c,d,label\n1,2,3,4,w299\n")
+    labels = Input("labels", np.dtype("int64"), ("n",), True, bounds=(Bounds("classes", 0, 299),))
+    found = read_for([INPUTS[0], labels], path, classes={"": [f"w{i}" for i in range(300)]})
+    assert found.arrays["labels"].tolist() == [299]
