@@ -55,8 +55,8 @@ def local_round(request: RecordDict, context: Context) -> RecordDict:
     for warning in learner.report.warnings:
         _log.warning("%s", warning)
 
-    label = str(node["label"]) if "label" in node else None
-    dataset = datasets.read_for(learner.inputs, str(node["data"]), label, classes={"": plan.classes})
+    label, encoding = (str(node[key]) if key in node else None for key in ("label", "encoding"))
+    dataset = datasets.read_for(learner.inputs, str(node["data"]), label, None, {"": plan.classes}, encoding)
     losses = _learn(learner, dataset, plan, seed)
     if not losses or not all(np.isfinite(array).all() for array in plans.shared_tensors(learner).values()):
         raise _Refusal("no batch gave a finite loss and finite weights; look for NaN in this node's data, or lower lr")

@@ -83,10 +83,11 @@ class Run:
         self._masks = set(divergence.not_finite(learner))  # a model may store an infinity on purpose
 
     def _read(self, course: Course) -> tuple[Dataset, Dataset | None]:
-        found = datasets.read_for(self.learner.inputs, self.plan.data, course.label, course.decimal)
+        inputs = self.learner.inputs
+        found = datasets.read_for(inputs, self.plan.data, course.label, course.decimal, encoding=course.encoding)
         if isinstance(course.validation, str):
             held_out = datasets.read_for(
-                self.learner.inputs, course.validation, course.label, course.decimal, found.classes
+                inputs, course.validation, course.label, course.decimal, found.classes, course.encoding
             )
             if found.layout and held_out.layout and found.layout != held_out.layout:
                 raise RunError(

@@ -38,6 +38,7 @@ class Course:
     """A share of the data, or a file."""
     label: list[str] | None = None
     decimal: str | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in {"epochs": 1, "batch_size": 1, "accumulate": 1, "warmup": 0}.items():
@@ -122,7 +123,7 @@ def _resumed_course(plan: Plan, learner: Learner, say: Say) -> Course:
     saved, changed = learner.progress.get("course", {}), _changed_options(plan.keywords, learner.options)
     course = {key: value for key, value in dataclasses.asdict(plan.course).items() if value is not None}
     for key, value in course.items():
-        names_data = key in ("label", "decimal") or (key == "validation" and isinstance(value, str))
+        names_data = key in ("label", "decimal", "encoding") or (key == "validation" and isinstance(value, str))
         if not names_data and saved.get(key, value) != value:
             changed[key] = saved[key]
     for key, value in changed.items():
