@@ -1,4 +1,4 @@
-"""The tutorial and the language reference: their examples run, and the reference leaves nothing out."""
+"""The tutorials and the language reference: their examples run, and the reference leaves nothing out."""
 
 import re
 import shlex
@@ -16,10 +16,11 @@ def blocks(text):
     return re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
-def test_the_tutorial_from_top_to_bottom(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["writing-rules", "rewriting"])
+def test_a_tutorial_from_top_to_bottom(tmp_path, monkeypatch, page):
     """Each line that it shows is printed; `...` stands for any text."""
     monkeypatch.chdir(tmp_path)
-    for kind, text in blocks((ROOT / "docs/writing-rules.md").read_text(encoding="utf-8")):
+    for kind, text in blocks((ROOT / f"docs/{page}.md").read_text(encoding="utf-8")):
         if kind == "python":
             exec(text, {})
         elif kind == "rules":

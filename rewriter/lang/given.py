@@ -59,7 +59,7 @@ def _pack_sources(name: str) -> list[Source]:
         raise FileError(f"the rule pack {name} names the package {entry.module}, which fails: {error}") from None
     if not files:
         raise FileError(f"the rule pack {name} has no .rules file in {entry.module}; ship them as package data")
-    return [decode(path, file.read_bytes()) for path, file in files]
+    return [decode(str(file) if isinstance(file, os.PathLike) else path, file.read_bytes()) for path, file in files]
 
 
 def rule_sets(given: Iterable[Given]) -> list[RuleSet]:
@@ -93,10 +93,9 @@ def _with_imports(sets: Iterable[RuleSet]) -> list[RuleSet]:
 
 
 def paths(sets: Iterable[RuleSet]) -> list[str]:
-    """The files that these sets were read from."""
-    return [
-        os.path.abspath(s.path) for home in sets if home.rank == USER for s in home.sources if os.path.isfile(s.path)
-    ]
+    """The files that these sets, and the packs which they import, were read from."""
+    found = (source.path for home in _with_imports(sets) for source in home.sources)
+    return [os.path.abspath(path) for path in found if os.path.isfile(path)]
 
 
 def stored(sets: Sequence[RuleSet]) -> dict[str, Any]:
