@@ -23,6 +23,8 @@ ModelLike = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 NODES = "rewriter.nodes"
 """The key in a loaded model's `meta` of the number of its nodes once its functions are expanded."""
+RESUMED = "rewriter.resumed"
+"""The key in a model's `meta` of the names of the tensors that a checkpoint holds for it, if training goes on."""
 _MOST_COPIED = 4096  # bytes of a Constant node
 _SWAPPING = threading.Lock()
 
@@ -49,6 +51,8 @@ def load(model: ModelLike) -> ir.Model:
     inherited = model.meta if isinstance(model, ir.Model) else {}
     loaded.meta[SOURCES] = [*inherited.get(SOURCES, ()), *([os.path.abspath(path)] if path else []), *payloads.files]
     loaded.meta[TRAINING_INFO] = [*inherited.get(TRAINING_INFO, ()), *proto.training_info]
+    if RESUMED in inherited:
+        loaded.meta[RESUMED] = inherited[RESUMED]
     loaded.meta[NODES] = survey.nodes
     return loaded
 

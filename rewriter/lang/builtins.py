@@ -16,7 +16,7 @@ from rewriter.ir import facts, sizes
 from rewriter.ir.facts import Fact
 from rewriter.ir.literals import shown, to_array
 from rewriter.ir.sizes import Size
-from rewriter.lang import values
+from rewriter.lang import branching, values
 from rewriter.lang.context import Context
 from rewriter.lang.parameters import new_weight
 from rewriter.lang.values import check_length, condition_of, integer, sequence
@@ -302,6 +302,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "uses": _uses,
     "stored": _stored,
     "siblings": _siblings,
+    "branches": lambda op, t: branching.results(op, _tensor_argument(t)),
     "is_float": lambda op, t: _dtype(op, t) in facts.FLOATS,
     "is_tensor": lambda op, x: isinstance(x, ir.Value),
     "containers": lambda op, t: list(_fact(op, t).containers),
@@ -310,6 +311,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "named": _named,
     "cast": _cast,
     "assume": _assume,
+    "in_branches": lambda op, t, function: branching.computed(op, _tensor_argument(t), _function(function)),
     "detach": _detach,
     "output": _output,
     "input": _input,

@@ -13,6 +13,9 @@ _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _NUMBERED = re.compile(r"onnx::\w+_\d+")  # how PyTorch's older exporter names a weight that it transposed or fused
 _ONCE_A_NODE = re.compile(r"/Constant(OfShape)?(_\d+)?_output_0$")  # its constants, once an optimiser has stored them
+_HELPER = re.compile(r"p2o\.helper\.constant|^Constant@\d+$|^fill_constant_")  # paddle2onnx's own constants
+# What tf2onnx, PyTorch's older exporter and skl2onnx call a number of the program. Some weights get such names too.
+_NAMELESS = re.compile(r"/([xy]|Const)(_\d+)?:0$|^(const_fold_opt|ConstantFolding)|^onnx::\w+_\d+$|cst\d*$")
 
 
 def _quoted(text: str) -> list[str]:
@@ -44,6 +47,11 @@ def is_no_parameter(value: ir.Value, known: set[str]) -> bool:
     if _FOLDED_FROM in value.metadata_props:
         return known.isdisjoint(_quoted(value.metadata_props[_FOLDED_FROM]))
     return value.metadata_props.get(_KIND) in ("BUFFER", "CONSTANT_TENSOR")
+
+
+def is_made_up(value: ir.Value, is_round: bool) -> bool:
+    """Whether a single number has a name that exporters give to constants."""
+    return bool(_HELPER.search(name := value.name or "") or (is_round and _NAMELESS.search(name)))
 
 
 def former_names(value: ir.Value, known: set[str]) -> list[str]:

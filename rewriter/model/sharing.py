@@ -95,6 +95,4 @@ def _matrix_at(engine: Engine, node: ir.Node, depth: int = 1) -> ir.Value | None
 
 
 def _stored_behind(engine: Engine, value: ir.Value) -> ir.Value | None:
-    while (node := value.producer()) is not None and node.inputs and roles.at(engine, node, 0) == "view":
-        value = node.inputs[0] or value
-    return value if stored_tensor(value) is not None else None
+    return source if stored_tensor(source := roles.origin(engine, value)) is not None else None

@@ -16,9 +16,10 @@ from rewriter.ir.builder import CONSTANT_PREFIX
 from rewriter.ir.inference import stored_tensor
 from rewriter.ir.program import Program, all_nodes
 from rewriter.lang import tree
-from rewriter.model import provenance, roles
+from rewriter.model import literals, provenance, roles, tables
 
 STATISTIC, SETTING = "running statistics", "settings of operators"
+LITERAL, TABLE = "numbers of formulas", "fixed tables"
 _FIXED_ROLES = {"statistic", "setting", "loss weight"}
 _MASKED = -1e4  # the mildest value that attention masks use for "never"
 
@@ -30,6 +31,10 @@ class Stored:
     weights: list[ir.Value] = field(default_factory=list)
     others: dict[ir.Value, str] = field(default_factory=dict)
     """Those that are no weights, each with what it is instead."""
+    tables: dict[ir.Value, str] = field(default_factory=dict)
+    """Those that a formula seems to have filled, each with what it holds."""
+    doubtful: list[ir.Value] = field(default_factory=list)
+    """The weights of one element that no layer takes, and that the file does not record as parameters."""
 
 
 def is_stored_float(value: ir.Value) -> bool:
@@ -66,7 +71,19 @@ def classify(engine: Engine) -> Stored:
         else:
             stored.others[value] = reason
     _classify_constants(engine, stored)
+    _set_formulas_aside(engine, stored, parameters)
     return stored
+
+
+def _set_formulas_aside(engine: Engine, stored: Stored, parameters: set[str]) -> None:
+    """A table that is all that a model stores is there to be trained."""
+    single = [v for v in stored.weights if stored_tensor(v).size == 1 and v.name not in parameters]
+    numbers = dict.fromkeys((value for value in single if literals.is_literal(engine, value)), LITERAL)
+    stored.doubtful = [value for value in single if value not in numbers and not literals.is_in_layer(engine, value)]
+    stored.tables = {value: kind for value in stored.weights if (kind := tables.kind(engine, value))}
+    has_others = len(numbers) + len(stored.tables) < len(stored.weights)
+    stored.others |= numbers | dict.fromkeys(stored.tables if has_others else (), TABLE)
+    stored.weights = [value for value in stored.weights if value not in stored.others]
 
 
 def _classify_constants(engine: Engine, stored: Stored) -> None:
@@ -101,7 +118,7 @@ def _may_be_fixed(engine: Engine, value: ir.Value) -> bool:
 
     def possible(node: ir.Node, edge: int) -> bool:
         bodies = (rule.syntax.body for rule in selection.candidates(engine, roles.ROLE, node) if rule.may_serve(edge))
-        return any(not isinstance(body, tree.Literal) or body.value in (*_FIXED_ROLES, "view") for body in bodies)
+        return any(not isinstance(body, tree.Literal) or body.value in (*_FIXED_ROLES, *roles.PASSING) for body in bodies)
 
     return engine.strict or all(possible(node, edge) for node, edge in value.uses())
 

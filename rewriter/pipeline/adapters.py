@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
@@ -48,7 +48,19 @@ def add_adapters(job: Job, pass_: Pass) -> None:
             raise OptionError(f"--lora {pattern!r} matches no weight of a MatMul or Gemm{frozen}; {hint}")
     job.report.adapters = {w.name or "": [factor.name or "" for factor in pair] for w, pair in adapted.items()}
     job.frozen.update(known.difference(job.named))
-    job.named += program.added_weights if job.named else []
+
+
+def drop_unreached(job: Job, reached: Collection[ir.Value]) -> None:
+    """A weight whose factors get no gradient stays as it is, so the summary must not call it adapted."""
+    adapters, names = job.report.adapters, {value.name for value in reached}
+    if idle := [weight for weight, factors in adapters.items() if names.isdisjoint(factors)]:
+        job.warn(
+            "unreached-adapter",
+            f"no gradient reaches the adapters of {listed(idle)}, so they learn nothing: there is no path from them "
+            "to the loss, or --stop or a rule cuts it",
+        )
+        job.report.adapters = {weight: factors for weight, factors in adapters.items() if weight not in idle}
+        job.report.left_out |= dict.fromkeys(idle, "with no path to the loss")
 
 
 def adapt(engine: Engine, pass_: Pass, chosen: list[ir.Value]) -> dict[ir.Value, list[ir.Value]]:

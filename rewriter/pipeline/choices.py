@@ -7,9 +7,10 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from rewriter.base.diagnostics import OptionError, listed
+from rewriter.io import loading
 from rewriter.ir.inference import stored_tensor
 from rewriter.model import names, sharing, weights
-from rewriter.pipeline import ingredients, routing
+from rewriter.pipeline import adapters, ingredients, routing
 from rewriter.pipeline.job import Job
 
 
@@ -21,6 +22,7 @@ def find(job: Job) -> dict[str, list[ir.Value]]:
     program, options = job.program, job.options
     stored = job.stored = weights.classify(job.engine)
     ingredients.set_aside(job.engine, stored)
+    _restore_choice(job)
     prefer = (set(stored.weights).__contains__, weights.is_quantised, weights.is_stored_float)
     former = names.former_names(program) if options.wrt or options.freeze else ()
     wanted = {pattern: names.matching(program, [pattern], "--wrt", prefer, former) for pattern in options.wrt}
@@ -52,6 +54,15 @@ def find(job: Job) -> dict[str, list[ir.Value]]:
     program.variable.update([*trained, *running])
     program.pinned.update([*trained, *map(program.current, predictions), *filter(None, [job.loss])])
     return wanted
+
+
+def _restore_choice(job: Job) -> None:
+    """A run goes on with the tensors that it began with, whatever the default is by now."""
+    stored, names = job.stored, job.program.model.meta.get(loading.RESUMED, ())
+    stems = {*names, *(name.removesuffix(adapters.FACTORS[0]) for name in names)}
+    for value in [v for v, what in stored.others.items() if v.name in stems and what != weights.STATISTIC]:
+        del stored.others[value]
+        stored.weights.append(value)
 
 
 def _freeze(job: Job, candidates: Collection[ir.Value], former: names.Former) -> None:

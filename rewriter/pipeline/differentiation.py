@@ -5,9 +5,11 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from rewriter.base.diagnostics import OptionError, counted, listed
+from rewriter.io import loading
 from rewriter.ir import ordering
 from rewriter.lang import bundle
-from rewriter.pipeline import interface, objective
+from rewriter.model import hints, roles
+from rewriter.pipeline import adapters, interface, objective
 from rewriter.pipeline.job import Job
 from rewriter.transforms import blockers, gradient_operator, tangents
 from rewriter.transforms.forward_mode import Linearisation
@@ -83,18 +85,32 @@ def _starts(job: Job) -> list[ir.Value]:
 
 
 def _candidates(job: Job, nodes: list[ir.Node], starts: list[ir.Value]) -> list[ir.Value]:
-    """What `--wrt` names; else the weights; else, where no weight feeds the start, the float inputs."""
+    """What `--wrt` names; else the weights; else, where no weight feeds the start, the float inputs.
+
+    A weight that a rule added cannot be named, and always counts.
+    """
     program = job.program
+    resumed = program.model.meta.get(loading.RESUMED)
+    added = [value for value in program.added_weights if resumed is None or value.name in resumed]
     if job.named:
-        return [program.current(value) for value in job.named]
-    feeding = set(starts)
-    for node in reversed(nodes):
-        if any(value in feeding and program.fact(value).is_float for value in node.outputs):
-            feeding.update(ordering.operands(node))
-    weights = [*job.stored.weights, *program.added_weights]
-    if feeding.isdisjoint(weights) and not job.options.lora:
+        return list(dict.fromkeys(map(program.current, [*job.named, *added])))
+    weights = [*(value for value in job.stored.weights if resumed is None or value.name in resumed), *added]
+    if _feeding(job, nodes, starts).isdisjoint([*job.stored.weights, *added]) and not job.options.lora:
         weights = [v for v in job.inputs if program.fact(v).is_float and not v.is_initializer()]
     return [value for value in weights if value not in job.frozen]
+
+
+def _feeding(job: Job, nodes: list[ir.Node], starts: list[ir.Value]) -> set[ir.Value]:
+    """The tensors whose values reach the starts as floats or in quantised form, and not as sizes, indices or flags."""
+    fact, feeding = job.program.fact, set(starts)
+    for node in reversed(nodes):
+        reached = [fact(value) for value in node.outputs if value in feeding]
+        if any(kind.is_float for kind in reached):
+            feeding.update(ordering.operands(node))
+        elif any(kind.dtype not in (ir.DataType.INT64, ir.DataType.BOOL) for kind in reached):
+            inputs = ((edge, x) for edge, x in enumerate(node.inputs) if x is not None)
+            feeding.update(x for e, x in inputs if not fact(x).is_float or roles.at(job.engine, node, e) == "quantised")
+    return feeding
 
 
 def _chosen(job: Job, wrt: list[ir.Value], found: dict[ir.Value, ir.Value]) -> list[ir.Value]:
@@ -112,6 +128,10 @@ def _chosen(job: Job, wrt: list[ir.Value], found: dict[ir.Value, ir.Value]) -> l
     kept, unused = set(chosen), "not named by --wrt" if job.named else "with no path to the loss"
     reasons = {x: "frozen" if x in job.frozen else unused for x in job.stored.weights} | job.stored.others
     report.left_out = {x.name or "": reason for x, reason in reasons.items() if program.current(x) not in kept}
+    adapters.drop_unreached(job, found)
+    if not job.options.wrt and not job.options.lora:
+        for code, text in hints.of_choice(job.stored, job.program.graph, chosen):
+            job.note(code, text)
     for x in chosen:
         interface.make_feedable(job, x)
     return chosen

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import OptionError, RewriterError, listed
 from rewriter.ir import facts, sizes
+from rewriter.model import roles
 from rewriter.pipeline import markers
 from rewriter.pipeline.job import Job
 from rewriter.transforms.phases import PREPARE
@@ -14,6 +15,28 @@ from rewriter.transforms.phases import PREPARE
 def float_outputs(job: Job) -> list[ir.Value]:
     outputs = dict.fromkeys(map(job.program.current, job.outputs))
     return [value for value in outputs if job.program.fact(value).is_float]
+
+
+def predictions(job: Job) -> list[ir.Value]:
+    """What `--loss-fn` reads: the named tensors, else the float outputs, else the floats that outputs are packed from."""
+    program = job.program
+    if job.options.prediction:
+        return [program.names[name] for name in job.options.prediction]
+    outputs = list(dict.fromkeys(map(program.current, job.outputs)))
+    packed = {value: inner for value in outputs if (inner := _unpacked(job, value)) is not None}
+    return [value for value in float_outputs(job) if value not in packed] or list(dict.fromkeys(packed.values()))
+
+
+def _unpacked(job: Job, value: ir.Value) -> ir.Value | None:
+    """The float tensor that an output holds as maps or as quantised codes."""
+    while (node := value.producer()) and node.inputs and (inner := node.inputs[0]):
+        role = roles.at(job.engine, node, 0)
+        if role in ("packed", "quantised"):
+            return inner
+        if role != "view":
+            break
+        value = inner
+    return None
 
 
 def has_one_element(job: Job, value: ir.Value) -> bool:
@@ -48,19 +71,24 @@ def find_loss(job: Job) -> ir.Value | None:
 
 def _added_loss(job: Job, kind: str) -> ir.Value:
     program = job.program
-    predictions = [program.names[name] for name in job.options.prediction] or float_outputs(job)
-    for value in predictions:
+    taken = predictions(job)
+    for value in taken:
         if not program.fact(value).is_float:
             raise OptionError(f"--prediction {value.name!r} is {program.fact(value)}; a loss needs a float tensor")
-    if not predictions:
+    if not taken:
         raise OptionError("the model has no float output; name the tensor for --loss-fn with --prediction NAME")
     try:
-        loss = markers.expand(job, "Loss", predictions, PREPARE)
+        loss = markers.expand(job, "Loss", taken, PREPARE)
     except RewriterError as error:
-        if len(predictions) == 1 or error.code != "extra-input":
+        if len(taken) == 1 or error.code != "extra-input":
             raise
-        shown = listed([value.name or "" for value in predictions], 20)
+        shown = listed([value.name or "" for value in taken], 20)
         raise OptionError(f"--loss-fn {kind} takes fewer tensors than {shown}; choose with --prediction NAME") from None
     program.claim(loss, "loss")
-    job.report.ignored_outputs = [v.name or "" for v in map(program.current, job.outputs) if v not in predictions]
+    outputs = list(map(program.current, job.outputs))
+    packed = [] if job.options.prediction else [v for v in outputs if v not in taken and _unpacked(job, v) in taken]
+    if packed:
+        inner = listed([value.name or "" for value in taken])
+        job.note("unpacked", f"{packed[0].name} is no float tensor, so the loss takes {inner}, from which it is made")
+    job.report.ignored_outputs = [value.name or "" for value in outputs if value not in (*taken, *packed)]
     return loss

@@ -15,7 +15,7 @@ from rewriter.base.diagnostics import counted, listed
 from rewriter.io.loading import ModelLike
 from rewriter.ir import ordering, schemas
 from rewriter.ir.program import describe
-from rewriter.model import names, roles, sharing
+from rewriter.model import hints, names, roles, sharing
 from rewriter.model.provenance import scope_of
 from rewriter.pipeline import objective
 from rewriter.pipeline.job import Job
@@ -65,6 +65,7 @@ class Inspection:
     losses: list[Tensor]
     stops: list[Tensor]
     warnings: list[str]
+    notes: list[str]
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -83,6 +84,7 @@ class Inspection:
         if reasons:
             lines += ["", "stored, but not trained unless --wrt names them"]
             lines += table([(f"{len(n)} {why}:", listed(n, len(n) if everything else 3)) for why, n in reasons.items()])
+        lines += ["", *(f"note: {printable(note)}" for note in self.notes)] * bool(self.notes)
         lines += section("candidates for --loss", self.losses)
         if not self.losses:
             lines += ["", "the model has no loss; add one with --loss-fn KIND, and pick an output with --prediction"]
@@ -126,6 +128,7 @@ def inspect_model(model: ModelLike, options: Options) -> Inspection:
         losses=[tensor(value, why) for value, why in losses.items()],
         stops=[tensor(c.tensor, uses=(_use(node, what) for what, node in c.uses)) for c in found],
         warnings=[*merged, *[sharing.ADVICE] * bool(merged), *sharing.untied(job.engine, weights)],
+        notes=[text for _, text in hints.of_choice(job.stored, program.graph, weights)],
     )
 
 
@@ -151,6 +154,7 @@ def _losses(job: Job) -> dict[ir.Value, str]:
         if node in program.retired or varied.isdisjoint(ordering.operands(node)):
             continue
         varied.update(value for value in node.outputs if program.fact(value).is_float)
+        varied.update(node.outputs[:1] if node.inputs and roles.at(job.engine, node, 0) == "quantised" else ())
         value = node.outputs[0]
         if value in varied and value not in found and objective.has_one_element(job, value):
             role = roles.at(job.engine, node, 0) or ""

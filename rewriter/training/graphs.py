@@ -60,11 +60,14 @@ def gradient_graph(model: ir.Model, options: Options) -> Graph:
 
 
 def _check_weights(job: Job) -> None:
-    if not (job.stored.weights or job.named or job.program.added_weights):
-        raise ModelError(
-            "the model stores no weights to train; export it with its weights, or name tensors with --wrt. "
-            "Operators that hold theirs in attributes, as scikit-learn's linear models and trees do, cannot learn"
-        )
+    if job.stored.weights or job.named or job.program.added_weights or (job.options.rules and job.options.loss_fn):
+        return  # the user's Loss rule may yet add one
+    if any(map(weights.is_quantised, job.program.graph.initializers.values())):
+        raise ModelError("the model's weights are all quantised, so they have no gradient; tune them with --lora")
+    raise ModelError(
+        "the model stores no weights to train; export it with its weights, or name tensors with --wrt. "
+        "Operators that hold theirs in attributes, as scikit-learn's linear models and trees do, cannot learn"
+    )
 
 
 def _check_trainable(job: Job) -> None:

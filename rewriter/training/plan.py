@@ -88,7 +88,7 @@ def open_learner(plan: Plan, model: ir.Model, say: Say) -> tuple[Learner, Course
     if plan.resume and os.path.exists(plan.checkpoint):
         reader = checkpoints.Reader(plan.checkpoint)
         checkpoints.check_model(reader.checkpoint, model, plan.checkpoint)
-        learner = Learner(model, **storage.saved_keywords(reader), **plan.runtime)
+        learner = Learner(storage.as_resumed(model, reader), **storage.saved_keywords(reader), **plan.runtime)
         storage.restore(learner, reader)
         course = _resumed_course(plan, learner, say)
         check_files(plan, model, course)  # the checkpoint may name a validation file

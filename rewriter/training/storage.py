@@ -6,8 +6,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import onnx_ir as ir
+
 from rewriter.base import files
 from rewriter.base.diagnostics import StateError
+from rewriter.io import loading
 from rewriter.ir import facts
 from rewriter.lang import given
 from rewriter.pipeline.options import Options
@@ -65,6 +68,12 @@ def saved_keywords(reader: checkpoints.Reader) -> dict[str, Any]:
         return {"accumulate": settings["accumulate"], **settings["schedule"], **keywords_of(settings["options"])}
     except (KeyError, TypeError, ValueError) as error:
         raise StateError(f"the settings in the checkpoint {reader.path} are incomplete: {error!r}") from None
+
+
+def as_resumed(model: ir.Model, reader: checkpoints.Reader) -> ir.Model:
+    """Marks the model, so that a learner trains the tensors that the checkpoint holds."""
+    model.meta[loading.RESUMED] = frozenset(reader.checkpoint.state)
+    return model
 
 
 def restore(learner: Learner, reader: checkpoints.Reader) -> None:

@@ -188,6 +188,7 @@ class Trainer:
         """The trainer that `save` wrote, ready to go on."""
         reader = checkpoints.Reader(path)
         keywords, model = storage.saved_keywords(reader), checkpoints.unpack(reader.checkpoint.model, reader.path)
+        model = storage.as_resumed(model, reader)
         trainer = cls(model, provider=provider, threads=threads, session_options=session_options, **keywords)
         cls._restore(trainer, reader)
         return trainer
