@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from rewriter.base.diagnostics import counted, listed
-from rewriter.cli.flags import beside
+from rewriter.cli.flags import add_rules_flag, beside
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -15,17 +15,19 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser.add_argument("model", metavar="MODEL", help="the ONNX file that training began from")
     parser.add_argument("state", metavar="STATE", help="a checkpoint, or a safetensors file like that of --state")
     parser.add_argument("-o", "--output", metavar="OUT", help="the file to write (default: MODEL.tuned.onnx)")
+    add_rules_flag(parser)
     return parser
 
 
 def run(parsed: argparse.Namespace) -> None:
+    from rewriter.lang.given import rule_sets
     from rewriter.training.export import export_file
 
     output = parsed.output or beside(parsed.model, ".tuned.onnx")
-    done = export_file(parsed.model, parsed.state, output)
-    if done.unknown:
-        print(f"warning: the model stores no {listed(done.unknown)}; left out", file=sys.stderr)
-    rows = {"replaced": done.replaced, "merged": done.merged, "adapted": done.beside}
+    done = export_file(parsed.model, parsed.state, output, rule_sets(parsed.rules or ()))
+    for warning in done.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    rows = {"replaced": done.replaced, "merged": done.merged, "adapted": done.beside, "added": done.added}
     for label, names in rows.items():
         if names:
             print(f"{label + ':':12}{counted(len(names), 'tensor')}: {listed(names, 3)}")

@@ -118,7 +118,9 @@ def _may_be_fixed(engine: Engine, value: ir.Value) -> bool:
 
     def possible(node: ir.Node, edge: int) -> bool:
         bodies = (rule.syntax.body for rule in selection.candidates(engine, roles.ROLE, node) if rule.may_serve(edge))
-        return any(not isinstance(body, tree.Literal) or body.value in (*_FIXED_ROLES, *roles.PASSING) for body in bodies)
+        return any(
+            not isinstance(body, tree.Literal) or body.value in (*_FIXED_ROLES, *roles.PASSING) for body in bodies
+        )
 
     return engine.strict or all(possible(node, edge) for node, edge in value.uses())
 

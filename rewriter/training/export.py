@@ -10,13 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from rewriter.base import files
-from rewriter.base.diagnostics import StateError, listed
+from rewriter.base.diagnostics import Message, StateError, listed
 from rewriter.engine.state import Engine
 from rewriter.io import loading, saving, tensor_files, tensors
 from rewriter.ir import facts, inference, ordering, schemas
 from rewriter.ir.inference import stored_tensor
 from rewriter.ir.program import Program, subgraphs
-from rewriter.lang.given import restored
+from rewriter.lang.given import paths, restored
 from rewriter.lang.library import Library
 from rewriter.lang.rulesets import RuleSet
 from rewriter.model import weights
@@ -24,7 +24,7 @@ from rewriter.pipeline import adapters
 from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.passes import APPLY
-from rewriter.training import checkpoints
+from rewriter.training import additions, checkpoints
 from rewriter.transforms.phases import ADAPT
 
 _SCALARS = ("learning_rate", "step")
@@ -39,14 +39,30 @@ class Exported:
     """Quantised weights. Rounding would wipe out most of what their adapters learnt, so those stay as nodes."""
     unknown: list[str] = dataclasses.field(default_factory=list)
     """Given tensors that belong neither to the model nor, by their names, to an optimizer."""
+    added: list[str] = dataclasses.field(default_factory=list)
+    """Tensors that forward rules added. The model is written as those rules leave it."""
+    unread: list[str] = dataclasses.field(default_factory=list)
+    """Tensors that other rules added, such as a Loss rule's head."""
+
+    @property
+    def warnings(self) -> list[Message]:
+        fix = "if your rules added them, give --rules"
+        unknown = Message(f"the model stores no {listed(self.unknown)}; left out; {fix}", "unknown-tensors")
+        unread = Message(
+            f"no node of the exported model reads {listed(self.unread)}, which your rules added for training; "
+            "the file holds each as an initializer",
+            "unread-weights",
+        )
+        return [unknown] * bool(self.unknown) + [unread] * bool(self.unread)
 
 
-def export_file(model: loading.ModelLike, state: files.PathLike, path: files.PathLike) -> Exported:
-    """`state` is a checkpoint, or any safetensors file with the model's names."""
+def export_file(
+    model: loading.ModelLike, state: files.PathLike, path: files.PathLike, rules: Sequence[RuleSet] = ()
+) -> Exported:
+    """`state` is a checkpoint, which holds its rules, or any safetensors file with the model's names."""
     loaded = loading.load(model)
-    files.check_writable(path, [state, *saving.sources(loaded)])
+    files.check_writable(path, [state, *saving.sources(loaded), *paths(rules)])
     named, metadata = tensor_files.open_tensors(state)
-    rules: list[RuleSet] = []
     if whole := checkpoints.is_checkpoint(named, metadata):
         checkpoint = checkpoints.Reader(state).checkpoint
         checkpoints.check_model(checkpoint, loaded, state)
@@ -60,7 +76,7 @@ def export(
     model: loading.ModelLike,
     state: Mapping[str, Any],
     path: files.PathLike,
-    rules: Iterable[RuleSet] = (),
+    rules: Sequence[RuleSet] = (),
     origin: str = "the state",
     whole: bool = True,
     keep: Sequence[files.PathLike] = (),
@@ -80,8 +96,6 @@ def export(
     places = {name: place for name in given if (place := _place(program, name)) is not None}
     stems = [name.removesuffix(left) for name in given if name.endswith(left) and name not in places]
     adapted = {stem: place for stem in stems if (place := _place(program, stem)) is not None}
-    if not places and not adapted:
-        raise StateError(f"{origin} is of another model: this one stores none of {listed(list(given)) or 'it'}")
     for name, value in places.items():
         _replace(value, given[name], origin)
         done.replaced.append(name)
@@ -97,19 +111,39 @@ def export(
             done.beside.append(stem)
     if factors:
         _add_beside(engine, factors, origin)
-    owners = tuple(f"{name}_" for name in (*places, *adapted))
-    done.unknown = [name for name in given if name not in places and not name.startswith(owners)]
-    lost = [name for name in given if name not in places and not name.endswith(adapters.FACTORS)]
-    if whole and lost:
-        raise StateError(
-            f"the original model has no place for {listed(lost)}, which your rules added; write a model with them "
-            "by `rewriter apply --no-grad --rules`, and train that one"
-        )
+    placed = {*places, *(stem + suffix for stem in adapted for suffix in adapters.FACTORS)}
     _sweep(program, program.graph)
     if not all(value.is_graph_input() for value in program.graph.initializers.values()):
         program.model.ir_version = max(program.model.ir_version, schemas.OVERRIDABLE_FROM)
-    saving.save(program.model, path, keep)
+    rest = {name: tensor for name, tensor in given.items() if name not in placed}
+    result = _with_additions(program.model, rules, rest, done, origin) if rest and rules else program.model
+    if not (placed or done.added or (whole and rules)):
+        raise StateError(f"{origin} is of another model: this one stores none of {listed(list(given)) or 'it'}")
+    for name in (name for name in rest if name not in done.added):
+        if whole:
+            _replace(additions.place_for(result, name, rest[name]), rest[name], origin)
+            done.unread.append(name)
+        elif not _is_optimizer_state(name, given):
+            done.unknown.append(name)
+    saving.save(result, path, [*keep, *saving.sources(program.model)])
     return done
+
+
+def _with_additions(
+    model: ir.Model, rules: Sequence[RuleSet], rest: Mapping[str, Any], done: Exported, origin: str
+) -> ir.Model:
+    """Forward rules are for training alone, unless something that they added was trained."""
+    result, added = additions.rewritten(model, rules)
+    done.added = [name for name in added if name in rest]
+    for name in done.added:
+        _replace(added[name], rest[name], origin)
+    return result if done.added else model
+
+
+def _is_optimizer_state(name: str, given: Mapping[str, Any]) -> bool:
+    """That has the shape of its weight, and a name that begins like it."""
+    stems = (name[:end] for end, letter in enumerate(name) if letter == "_")
+    return any(stem in given and given[stem].shape == given[name].shape for stem in stems)
 
 
 def _open(model: loading.ModelLike, options: Options, given: Mapping[str, Any]) -> Job:

@@ -24,6 +24,7 @@ from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.passes import APPLY, CLOSING, attempt
 from rewriter.pipeline.report import Report
+from rewriter.training import scores
 from rewriter.training.inputs import describe, find_bounds
 
 _IR_VERSION = 8
@@ -33,6 +34,7 @@ _IR_VERSION = 8
 class Graph:
     model: ir.Model
     report: Report
+    assumption: scores.Assumption | None = dataclasses.field(default=None, kw_only=True)
     start: dict[str, Any]
     """The first value of each input that holds state."""
     inputs: list[Input] = dataclasses.field(default_factory=list)
@@ -46,7 +48,7 @@ class Graph:
 def gradient_graph(model: ir.Model, options: Options) -> Graph:
     def work(job: Job) -> Graph:
         APPLY.until("differentiate").following(prepare=_check_weights, differentiate=_check_trainable).run(job)
-        op, program = job.engine.op, job.program
+        op, program, assumption = job.engine.op, job.program, scores.watch(job)
         results = [program.current(value) for value in (*job.gradients.values(), *program.updates.values())]
         with op.inside(label="witness"):
             floats = [value for value in results if program.fact(value).is_float]
@@ -54,6 +56,7 @@ def gradient_graph(model: ir.Model, options: Options) -> Graph:
         graph = _finished(job, [*job.gradients, *program.updates], witness)
         APPLY.only("slips").run(job)
         graph.report.added_inputs = [spec.name for spec in graph.inputs if spec.is_label]
+        graph.assumption = assumption
         return graph
 
     return attempt(model, options, work)
@@ -86,6 +89,9 @@ def evaluation_graph(model: ir.Model, options: Options, state: list[str], with_l
 
     def work(job: Job) -> Graph:
         program = APPLY.until("prepare").run(job).program
+        for value in objective.predictions(job) if options.loss_fn and not options.prediction else ():
+            if not value.is_graph_output():  # the model gives it only in a packed form
+                interface.add_output(job, value)
         if with_loss and (loss := objective.find_loss(job)) is not None:
             job.report.loss = (loss := program.current(loss)).name
             if not loss.is_graph_output():

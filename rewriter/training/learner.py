@@ -94,6 +94,8 @@ class Learner:
         self._evaluators: dict[bool, tuple[graphs.Graph, Session]] = {}
         self.weights, self.slots = Part(self._trained, self._weights), Part(self._trained, self._slots)
         self.statistics, self.sums = Part(self._statistics, self._statistics.kinds), Part(self._sum, self._weights)
+        self.assumption = graph.assumption
+        """What a first batch should confirm."""
         self.inputs = graph.inputs
         """What a batch gives."""
         self.lr = float(update.report.learning_rate or 0)
@@ -191,6 +193,10 @@ class Learner:
         """The loss that `step` would find. Nothing is changed."""
         (loss,) = self._run_backward(batch, self._unused.current(), [self._loss])
         return float(loss.sum(dtype=np.float64))
+
+    def trial_output(self, batch: Batch, name: str) -> np.ndarray:
+        (found,) = self._run_backward(batch, self._unused.current(), [name])
+        return found
 
     def accumulated(self) -> Arrays:
         if self.pending:

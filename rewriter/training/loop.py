@@ -15,7 +15,7 @@ from rewriter.base.diagnostics import RunError, counted, listed
 from rewriter.data import datasets
 from rewriter.data.datasets import Dataset
 from rewriter.io import loading
-from rewriter.training import curves, custody, divergence, signals, storage
+from rewriter.training import curves, custody, divergence, first_look, signals, storage
 from rewriter.training.curves import Epoch
 from rewriter.training.learner import Learner
 from rewriter.training.plan import Course, Plan, Say, check_files, open_learner
@@ -44,7 +44,12 @@ def train(plan: Plan, say: Say) -> None:
     check_files(plan, model := loading.load(plan.model), plan.course)
     with custody.held(plan.checkpoint):
         learner, course = open_learner(plan, model, say)
-        Run(plan, learner, course, say).complete()
+        run = Run(plan, learner, course, say)
+        if first_look.finds_probabilities(learner, run.first_batch, say):
+            del run, learner  # their memory is needed again
+            plan = dataclasses.replace(plan, keywords=plan.keywords | {"scores": "probabilities"})
+            run = Run(plan, *open_learner(dataclasses.replace(plan, resume=False), model, say), say)
+        run.complete()
 
 
 class Run:
@@ -97,6 +102,10 @@ class Run:
             return found, held_out
         return found.split(course.validation, self.seed) if course.validation else (found, None)
 
+    @property
+    def first_batch(self) -> datasets.Arrays:
+        return self.data.batch(self._sample[0])
+
     def complete(self) -> None:
         plan, history = self.plan, self.position.history
         self._introduce()
@@ -116,7 +125,8 @@ class Run:
         if not diverged:  # no epoch's loss shows what the last updates did
             self._warn_if_diverged()
         curves.write_log(history, plan.log)
-        storage.export_model(self.learner, plan.output)
+        for warning in storage.export_model(self.learner, plan.output).warnings:
+            self.say("warning", warning)
         if plan.plot:
             curves.plot(history, plan.plot)
         if skipped := sum(entry.skipped for entry in history):

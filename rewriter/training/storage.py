@@ -38,9 +38,9 @@ def _model_state(learner: Learner) -> dict[str, Any]:
     return learner.weights.tensors() | learner.statistics.tensors()
 
 
-def export_model(learner: Learner, path: files.PathLike) -> None:
+def export_model(learner: Learner, path: files.PathLike) -> export.Exported:
     keep = [*learner.sources, *([learner.reader.path] if learner.reader else [])]
-    export.export(learner.model, _model_state(learner), path, learner.options.rules, "the trainer", keep=keep)
+    return export.export(learner.model, _model_state(learner), path, learner.options.rules, "the trainer", keep=keep)
 
 
 def save(learner: Learner, path: files.PathLike) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rewriter.base import files
+from rewriter.base.diagnostics import Message
 from rewriter.io import loading
 from rewriter.pipeline.options import normalised
 from rewriter.pipeline.report import Report
@@ -49,7 +50,7 @@ class Trainer:
             session_options=session_options,
             **keywords,
         )
-        self._lock = threading.RLock()
+        self._lock, self._unconfirmed = threading.RLock(), self._learner.assumption
         self.report: Report = self._learner.report
         """What is trained and what is left out, as `apply` reports it."""
         for message in self.report.warnings:
@@ -63,7 +64,7 @@ class Trainer:
         A batch whose loss or gradient is not finite changes nothing, gives a RuntimeWarning and counts in `skipped`.
         """
         with self._lock:
-            outcome = _announced(self._learner.backward(batch))
+            outcome = _announced(self._backward(batch, False))
             if self._learner.is_due:
                 self.update()
             return outcome.loss
@@ -71,7 +72,15 @@ class Trainer:
     def backward(self, batch: Batch) -> Arrays:
         """The first half of `step`: add the batch's gradient to the sum. Returns the model's outputs and the loss."""
         with self._lock:
-            return _announced(self._learner.backward(batch, with_outputs=True)).outputs
+            return _announced(self._backward(batch, True)).outputs
+
+    def _backward(self, batch: Batch, with_outputs: bool) -> Outcome:
+        assumption = self._unconfirmed
+        outcome = self._learner.backward(batch, with_outputs=with_outputs or assumption is not None)
+        self._unconfirmed = None
+        if assumption is not None and (objection := assumption.objection(outcome.outputs[assumption.name])):
+            warnings.warn(Message(objection, "scores"), stacklevel=3)
+        return outcome
 
     def update(self, *, mean: bool = True, keep: bool = False) -> None:
         """The second half: update the weights by the mean gradient so far, if there is one, or else by the sum.
@@ -167,7 +176,9 @@ class Trainer:
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the original model with the trained weights and running statistics. Adapters are merged."""
         with self._lock:
-            storage.export_model(self._learner, path)
+            done = storage.export_model(self._learner, path)
+        for message in done.warnings:
+            warnings.warn(message, stacklevel=2)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint: one file with all that `load` needs. A failure or a kill leaves the old one whole."""
