@@ -18,7 +18,7 @@ def float_outputs(job: Job) -> list[ir.Value]:
 
 
 def predictions(job: Job) -> list[ir.Value]:
-    """What `--loss-fn` reads: the named tensors, else the float outputs, else the floats that outputs are packed from."""
+    """What `--loss-fn` reads: the named tensors, else the float outputs, else those that the outputs pack."""
     program = job.program
     if job.options.prediction:
         return [program.names[name] for name in job.options.prediction]

@@ -16,11 +16,12 @@ from rewriter.io import loading, saving, tensor_files, tensors
 from rewriter.ir import facts, inference, ordering, schemas
 from rewriter.ir.inference import stored_tensor
 from rewriter.ir.program import Program, subgraphs
+from rewriter.lang import bundle
 from rewriter.lang.given import paths, restored
 from rewriter.lang.library import Library
 from rewriter.lang.rulesets import RuleSet
 from rewriter.model import weights
-from rewriter.pipeline import adapters
+from rewriter.pipeline import adapters, optimization
 from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.passes import APPLY
@@ -46,7 +47,7 @@ class Exported:
 
     @property
     def warnings(self) -> list[Message]:
-        fix = "if your rules added them, give --rules"
+        fix = "if a forward rule of yours added one as a weight, give --rules"
         unknown = Message(f"the model stores no {listed(self.unknown)}; left out; {fix}", "unknown-tensors")
         unread = Message(
             f"no node of the exported model reads {listed(self.unread)}, which your rules added for training; "
@@ -123,7 +124,7 @@ def export(
         if whole:
             _replace(additions.place_for(result, name, rest[name]), rest[name], origin)
             done.unread.append(name)
-        elif not _is_optimizer_state(name, given):
+        elif not _is_optimizer_state(engine, name, given):
             done.unknown.append(name)
     saving.save(result, path, [*keep, *saving.sources(program.model)])
     return done
@@ -140,10 +141,10 @@ def _with_additions(
     return result if done.added else model
 
 
-def _is_optimizer_state(name: str, given: Mapping[str, Any]) -> bool:
-    """That has the shape of its weight, and a name that begins like it."""
-    stems = (name[:end] for end, letter in enumerate(name) if letter == "_")
-    return any(stem in given and given[stem].shape == given[name].shape for stem in stems)
+def _is_optimizer_state(engine: Engine, name: str, given: Mapping[str, Any]) -> bool:
+    """Only the bundled optimizers' is known by its name. Any other might be a weight that a rule added."""
+    suffixes = bundle.call(engine.op, optimization.OPTIMIZERS, "state_suffixes")
+    return any(name.endswith(suffix) and name.removesuffix(suffix) in given for suffix in suffixes)
 
 
 def _open(model: loading.ModelLike, options: Options, given: Mapping[str, Any]) -> Job:
