@@ -50,6 +50,8 @@ def find(job: Job) -> dict[str, list[ir.Value]]:
         job.report.warnings += sharing.warnings(job.engine, [program.current(value) for value in trained])
     job.named, stored.weights, trained = ([*map(program.current, v)] for v in (job.named, stored.weights, trained))
     stored.others = {program.current(value): what for value, what in stored.others.items()}
+    stored.tables = {program.current(value): what for value, what in stored.tables.items()}
+    stored.doubtful = [*map(program.current, stored.doubtful)]
     job.loss = loss and program.current(loss)
     program.variable.update([*trained, *running])
     program.pinned.update([*trained, *map(program.current, predictions), *filter(None, [job.loss])])

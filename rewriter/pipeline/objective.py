@@ -6,10 +6,12 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import OptionError, RewriterError, listed
 from rewriter.ir import facts, sizes
-from rewriter.model import roles
+from rewriter.lang import bundle
 from rewriter.pipeline import markers
 from rewriter.pipeline.job import Job
 from rewriter.transforms.phases import PREPARE
+
+LOSSES = "training/losses"
 
 
 def float_outputs(job: Job) -> list[ir.Value]:
@@ -18,25 +20,14 @@ def float_outputs(job: Job) -> list[ir.Value]:
 
 
 def predictions(job: Job) -> list[ir.Value]:
-    """What `--loss-fn` reads: the named tensors, else the float outputs, else those that the outputs pack."""
-    program = job.program
-    if job.options.prediction:
-        return [program.names[name] for name in job.options.prediction]
-    outputs = list(dict.fromkeys(map(program.current, job.outputs)))
-    packed = {value: inner for value in outputs if (inner := _unpacked(job, value)) is not None}
-    return [value for value in float_outputs(job) if value not in packed] or list(dict.fromkeys(packed.values()))
+    """What `--loss-fn` reads: the named tensors, else the float outputs, else what the quantised outputs hold."""
+    named = [job.program.names[name] for name in job.options.prediction]
+    return named or float_outputs(job) or list(dict.fromkeys(_unquantised(job).values()))
 
 
-def _unpacked(job: Job, value: ir.Value) -> ir.Value | None:
-    """The float tensor that an output holds as maps or as quantised codes."""
-    while (node := value.producer()) and node.inputs and (inner := node.inputs[0]):
-        role = roles.at(job.engine, node, 0)
-        if role in ("packed", "quantised"):
-            return inner
-        if role != "view":
-            break
-        value = inner
-    return None
+def _unquantised(job: Job) -> dict[ir.Value, ir.Value]:
+    found = ((v, bundle.call(job.engine.op, LOSSES, "unquantised", v)) for v in map(job.program.current, job.outputs))
+    return {output: inner for output, inner in found if inner is not None}
 
 
 def has_one_element(job: Job, value: ir.Value) -> bool:
@@ -85,10 +76,9 @@ def _added_loss(job: Job, kind: str) -> ir.Value:
         shown = listed([value.name or "" for value in taken], 20)
         raise OptionError(f"--loss-fn {kind} takes fewer tensors than {shown}; choose with --prediction NAME") from None
     program.claim(loss, "loss")
-    outputs = list(map(program.current, job.outputs))
-    packed = [] if job.options.prediction else [v for v in outputs if v not in taken and _unpacked(job, v) in taken]
-    if packed:
-        inner = listed([value.name or "" for value in taken])
-        job.note("unpacked", f"{packed[0].name} is no float tensor, so the loss takes {inner}, from which it is made")
-    job.report.ignored_outputs = [value.name or "" for value in outputs if value not in (*taken, *packed)]
+    quantised = {} if job.options.prediction or float_outputs(job) else _unquantised(job)
+    for output, inner in quantised.items():
+        job.note("quantised-output", f"{output.name} is quantised, so the loss takes {inner.name}, before the rounding")
+    outputs = map(program.current, job.outputs)
+    job.report.ignored_outputs = [value.name or "" for value in outputs if value not in (*taken, *quantised)]
     return loss

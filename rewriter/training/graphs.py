@@ -89,9 +89,6 @@ def evaluation_graph(model: ir.Model, options: Options, state: list[str], with_l
 
     def work(job: Job) -> Graph:
         program = APPLY.until("prepare").run(job).program
-        for value in objective.predictions(job) if options.loss_fn and not options.prediction else ():
-            if not value.is_graph_output():  # the model gives it only in a packed form
-                interface.add_output(job, value)
         if with_loss and (loss := objective.find_loss(job)) is not None:
             job.report.loss = (loss := program.current(loss)).name
             if not loss.is_graph_output():

@@ -10,7 +10,6 @@ from rewriter.lang import bundle
 from rewriter.pipeline import interface, objective
 from rewriter.pipeline.job import Job
 
-_LOSSES = "training/losses"
 _SUM_TOLERANCE = 0.02  # probabilities of 8 bits sum to 1 only roughly
 _FEWEST = 16
 """Fewer logits may all lie between 0 and 1 by chance."""
@@ -56,7 +55,7 @@ def watch(job: Job) -> Assumption | None:
         return None
     value, given = program.current(objective.predictions(job)[0]), options.attributes["Loss"]
     arguments = options.loss_fn, value, given.get("scores"), given.get("class_axis")
-    if (found := bundle.call(job.engine.op, _LOSSES, "assumption", *arguments)) is None:
+    if (found := bundle.call(job.engine.op, objective.LOSSES, "assumption", *arguments)) is None:
         return None
     if not value.is_graph_output():
         interface.add_output(job, value)

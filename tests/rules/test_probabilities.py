@@ -1,5 +1,7 @@
 """The added losses on models that end in probabilities, however those are spelt, against PyTorch."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -28,11 +30,12 @@ STORED = {
 QUANTISED = "q = QuantizeLinear(p, step, zero) y = DequantizeLinear(q, step, zero)"
 
 
-def choice(first, second, result="y", condition="c"):
+def choice(first, second, result="y"):
     def branch(name, nodes):
-        return f"{name} () => (float[n, 4] {nodes.rpartition(' = ')[0].split()[-1]}) {{ {nodes} }}"
+        last = re.findall(r"(\w+) = [A-Z]", nodes.partition("<then_branch")[0])[-1]
+        return f"{name} () => (float[n, 4] {last}) {{ {nodes} }}"
 
-    return f"{result} = If({condition}) <then_branch = {branch('a', first)}, else_branch = {branch('b', second)}>"
+    return f"{result} = If(c) <then_branch = {branch('a', first)}, else_branch = {branch('b', second)}>"
 
 
 def ending(nodes, out="float[n, 4]", opset=18):
@@ -69,12 +72,13 @@ SOFTMAXES = {
     "moved codes": """p = Softmax(z) q = QuantizeLinear(p, step, zero) r = Reshape(q, deep) f = Flatten(r)
         y = DequantizeLinear(f, step, zero)""",
     "if": choice("p = Softmax(z)", f"{SHIFTED} t = ReduceSum(e, last) r = Div(e, t)"),
-    "if in if": choice("o = Softmax(z) " + choice("p = Identity(o)", "r = Softmax(z)", "i"), "j = Softmax(z)").replace(
-        "(float[n, 4] b) { o", "(float[n, 4] i) { o"
-    ),
+    "if in if": choice("o = Softmax(z) " + choice("p = Identity(o)", "r = Softmax(z)", "i"), "j = Softmax(z)"),
     "if, then quantised": choice("i = Softmax(z)", "j = Softmax(z)", "p") + " " + QUANTISED,
     "only when not training": choice("p = Identity(z)", "r = Softmax(z)"),
-    "picked": "u = Unsqueeze(z, last) p = Softmax(u) s = Slice(p, first, last, last) y = ReduceMean<keepdims=0>(s, last)",
+    "logarithms when training": choice("p = LogSoftmax(z)", "r = Softmax(z)"),
+    "last step": """u = Unsqueeze(z, last) p = Softmax(u) g = Gather<axis=1>(p, first) y = Squeeze(g, last)""",
+    "picked": """u = Unsqueeze(z, last) p = Softmax(u) s = Slice(p, first, last, last)
+        y = ReduceMean<keepdims=0>(s, last)""",
 }
 
 
@@ -180,14 +184,14 @@ def test_no_second_sigmoid_and_exact_where_it_saturates(name, kind):
     compare(ending(SIGMOIDS[name]), functional.binary_cross_entropy_with_logits, 8 * Z, labels, loss_fn=kind)
 
 
-def test_an_output_of_codes_or_maps_is_unpacked():
+def test_bce_takes_an_unknown_branch_for_probabilities():
+    source, labels = ending(choice("p = Sigmoid(z)", "s = Sigmoid(z) r = Abs(s)")), np.eye(4, dtype=np.float32)[LABELS]
+    compare(source, functional.binary_cross_entropy_with_logits, Z / 3, labels, c=False, loss_fn="bce")
+
+
+def test_an_output_of_codes_gives_way_to_its_floats():
     codes = ending("p = Softmax(z) y = QuantizeLinear(p, step, zero)", "uint8[n, 4]")
     assert "the loss takes p" in str(compare(codes, functional.cross_entropy))
-    nodes = "p = Softmax(z) y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1, 2, 3]>(p)"
-    result = rewriter.apply(ending(nodes, "seq(map(int64, float))"), loss_fn="cross_entropy")
-    got = run(result, z=Z, c=True, labels=LABELS)
-    assert got["loss"] == pytest.approx(functional.cross_entropy(torch.tensor(Z), torch.tensor(LABELS)).item())
-    assert got["y"][0][1] == pytest.approx(torch.tensor(Z).softmax(1)[0, 1].item())
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
@@ -207,7 +211,7 @@ def test_what_onnxruntime_quantised(tmp_path, form, last, kind):
     reference = functional.cross_entropy if last == "Softmax" else functional.binary_cross_entropy_with_logits
     got = run(rewriter.apply(tmp_path / "b", loss_fn=kind), x=Z, labels=labels)["loss"]
     assert got == pytest.approx(reference(torch.tensor(Z @ w), torch.tensor(labels)).item(), rel=0.02)  # 8 bits
-    with pytest.raises(rewriter.RewriterError, match="all quantised.*--lora"):
+    with pytest.raises(rewriter.RewriterError, match=r"all quantised.*--lora"):
         rewriter.Trainer(tmp_path / "b", loss_fn=kind)
 
 

@@ -1,6 +1,5 @@
 """The look at a first batch, for outputs whose kind the graph does not show."""
 
-import csv
 import warnings
 
 import numpy as np
@@ -18,7 +17,7 @@ HIDDEN = "p = Softmax(z) y = Abs(p)"
 
 
 def ending(nodes, out="float[n, 3]"):
-    return model(f"g (float[n, 4] x) => ({out} y) {{ z = MatMul(x, w) {nodes} }}", domains=["ai.onnx.ml"], w=W)
+    return model(f"g (float[n, 4] x) => ({out} y) {{ z = MatMul(x, w) {nodes} }}", w=W)
 
 
 def train(folder, source, *flags, kind="cross_entropy", epochs=2):
@@ -53,13 +52,10 @@ def test_train_does_as_scores_says(tmp_path):
     np.testing.assert_allclose(stored(tmp_path / "t.onnx")["w"], descended(2, lambda z: z.softmax(1)), atol=1e-5)
 
 
-def test_train_on_maps_gives_an_accuracy(tmp_path):
-    source = ending("p = Softmax(z) y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1, 2]>(p)", "seq(map(int64, float))")
-    train(tmp_path, source, "--validation", tmp_path / "d.npz")
-    np.testing.assert_allclose(w := stored(tmp_path / "t.onnx")["w"], descended(2), atol=1e-5)
-    *_, last = csv.DictReader((tmp_path / "t.log.csv").read_text().splitlines())
-    (accuracy,) = (float(text) for key, text in last.items() if "accuracy" in key)
-    assert accuracy == pytest.approx(((X @ w).argmax(1) == LABELS).mean(), abs=1e-4)
+def test_train_on_a_quantised_output(tmp_path):
+    source = ending("p = Softmax(z) s = Constant<value_float = 0.004>() y = QuantizeLinear(p, s)", "uint8[n, 3]")
+    train(tmp_path, source)
+    np.testing.assert_allclose(stored(tmp_path / "t.onnx")["w"], descended(2), atol=1e-5)
 
 
 def test_train_refuses_logits_for_bce(tmp_path):
