@@ -12,7 +12,7 @@ from rewriter.io.loading import ModelLike
 from rewriter.lang import given
 from rewriter.lang import settings as declarations
 from rewriter.pipeline.options import Options
-from rewriter.pipeline.passes import APPLY, attempt
+from rewriter.pipeline.passes import APPLY, OUTLINED, attempt
 from rewriter.pipeline.result import Result
 from rewriter.pipeline.sequence import Passes
 
@@ -42,13 +42,14 @@ def apply(
     rank: int | None = None,
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
+    functions: bool = False,
     **declared: Any,
 ) -> Result:
     """Add gradients to a model, which is left unchanged. The keywords mirror the flags of `rewriter apply`."""
-    keywords = {key: value for key, value in locals().items() if key not in ("model", "declared")}
+    keywords = {key: value for key, value in locals().items() if key not in ("model", "functions", "declared")}
     for key in declared.keys() - declarations.bundled().keys():
         raise TypeError(f"apply() got an unexpected keyword argument {key!r}")
-    return _announced(run(model, Options.of(**keywords, **declared)))
+    return _announced(run(model, Options.of(**keywords, **declared), OUTLINED if functions else APPLY))
 
 
 def _with_declared_settings(signature: inspect.Signature) -> inspect.Signature:

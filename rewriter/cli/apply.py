@@ -15,6 +15,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add_apply_flags(parser)
     add_optimizer_flags(parser)
     parser.add_argument("--state", metavar="FILE", help="make the state plain inputs; save it in this safetensors file")
+    parser.add_argument("--functions", action="store_true", help="keep each firing of a rule as a call of a function")
     parser.add_argument("-o", "--output", metavar="OUT", help="the file to write (default: MODEL.grad.onnx)")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     parser.set_defaults(makes_no_garbage=True)
@@ -25,11 +26,12 @@ def run(parsed: argparse.Namespace) -> None:
     from rewriter import api
     from rewriter.base import files
     from rewriter.lang import given
+    from rewriter.pipeline.passes import APPLY, OUTLINED
 
     options, output = options_of(parsed), parsed.output or beside(parsed.model, ".grad.onnx")
     for path in filter(None, [output, parsed.state]):
         files.check_writable(path, [parsed.model, *given.paths(options.rules)])
-    result = api.run(parsed.model, options)
+    result = api.run(parsed.model, options, OUTLINED if parsed.functions else APPLY)
     result.save(output)
     report = result.report
     for warning in report.warnings:

@@ -11,7 +11,7 @@ from rewriter.base.diagnostics import RewriterError
 from rewriter.io import loading
 from rewriter.ir import schemas
 from rewriter.lang.library import Library
-from rewriter.pipeline import adapters, differentiation, finishing, opening, opsets, optimization, slips
+from rewriter.pipeline import adapters, differentiation, finishing, opening, opsets, optimization, outlining, slips
 from rewriter.pipeline.job import Job
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.sequence import Passes, under
@@ -39,6 +39,8 @@ APPLY = Passes(
 OPENING = APPLY.until("upgrade")
 """Afterwards the graph has one opset and facts for every tensor, and is otherwise as the file has it."""
 CLOSING = APPLY.since("publish").until("tidy")
+OUTLINED = outlining.outlined(APPLY)
+"""For `--functions`."""
 
 
 def opened(model: loading.ModelLike, options: Options, library: Library | None = None, strict: bool = False) -> Job:

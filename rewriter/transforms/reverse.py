@@ -97,7 +97,7 @@ def _through_bodies(engine: GradientEngine, node: ir.Node, gradients: Gradients,
 
 
 def _fire(engine: GradientEngine, match: Match) -> Terms:
-    (rule, node, found), x = match, match.focus
+    (rule, node, found), x, start = match, match.focus, len(engine.program.emitted)
     if x in engine.program.stopped:
         return []
     try:
@@ -105,6 +105,9 @@ def _fire(engine: GradientEngine, match: Match) -> Terms:
             found.bind_outputs(engine.op)
             result = selection.evaluate(engine, rule, node, rule.replacement, found.bindings)
             term = tangents.conform(engine.op, result, x, rule.trusted)
+            if engine.relays is not None and term is not None and term.producer() not in engine.program.emitted[start:]:
+                term = engine.op.copy(term)
+                engine.relays[engine.program.emitted[-1]] = None
     except Fault as fault:
         raise Unserved(blockers.reason(fault, match, f"rule {rule.name}: ")) from None
     return [] if term is None else [(x, term)]

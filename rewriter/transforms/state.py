@@ -64,3 +64,5 @@ class GradientEngine(Engine):
     blockers: list[Blocker] = field(default_factory=list)
     sweeps: list[Sweep] = field(default_factory=list)
     """The outermost sweeps; the others are in their steps."""
+    relays: dict[ir.Node, tuple[ir.Graph, ir.Value, list[tuple[ir.Node, int]]] | None] | None = None
+    """If firings are to be kept: the copy made for each that only passes a tensor on, later with its neighbours."""
