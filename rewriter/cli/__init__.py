@@ -18,7 +18,7 @@ from typing import Any
 from rewriter.base.diagnostics import RewriterError, suggestion
 from rewriter.lang.settings import USUAL_NAMES, flag
 
-COMMANDS = ("apply", "train", "export", "inspect", "explain", "verify", "check", "new", "show", "rules")
+COMMANDS = ("apply", "train", "export", "inspect", "explain", "verify", "check", "new", "show", "compile", "rules")
 
 
 def build_parser() -> argparse.ArgumentParser:

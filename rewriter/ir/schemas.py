@@ -117,7 +117,7 @@ def same_setting(a: Any, b: Any) -> bool:
     if isinstance(a, int | float) and isinstance(b, int | float) and float in (type(a), type(b)):
         with np.errstate(over="ignore"):
             return bool(np.float32(a) == np.float32(b))
-    return isinstance(a, int | str) and a == b
+    return bool(a == b) and isinstance(a, int | str)  # compared first: a value that is not known yet raises
 
 
 @functools.cache

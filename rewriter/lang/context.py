@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import Fault, Message
 from rewriter.ir.builder import Builder
+from rewriter.ir.literals import shown
 from rewriter.ir.program import Program
 
 MOST_WORK = 1_000_000
@@ -50,6 +51,13 @@ class Context(Builder):
     def note(self, text: str) -> None:
         earlier = self.notes[text].rules if text in self.notes else ()
         self.notes[text] = Message(text, "rule", dict.fromkeys(filter(None, [*earlier, self.rule])))
+
+    def combine(self, sign: str, a: Any, b: Any) -> Any:
+        """An operator on what the language itself cannot compute with."""
+        raise Fault(f"cannot apply {sign} to {shown(a)} and {shown(b)}")
+
+    def negate(self, value: Any) -> Any:
+        raise Fault(f"cannot negate {shown(value)}")
 
     def charge(self, amount: int) -> None:
         self.work += amount

@@ -146,7 +146,7 @@ def unary(op: Context, sign: str, value: Any) -> Any:
     if sign == "not":
         return negation(condition_of(value))
     if not isinstance(value, int | float | Size):
-        raise Fault(f"cannot negate {shown(value)}")
+        return op.negate(value)
     return -value
 
 
@@ -182,7 +182,7 @@ def binary(op: Context, sign: str, a: Any, b: Any) -> Any:
         return _PYTHON[sign](a, b)
     if isinstance(a, int | float | Size) and isinstance(b, int | float | Size):
         raise Unknown(f"{sign} needs a size that is known before the model runs; make it a tensor with cast(size, x)")
-    raise Fault(f"cannot apply {sign} to {shown(a)} and {shown(b)}")
+    return op.combine(sign, a, b)
 
 
 def _on_numbers(sign: str, a: float, b: float) -> Any:

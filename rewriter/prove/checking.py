@@ -35,15 +35,21 @@ _MOST_WORKERS = 8
 
 def check(paths: Paths = (), models: Paths = (), custom_ops: Paths = ()) -> Findings:
     """`paths` may name packs too; with none, the bundled rules. The other two say what custom operators compute."""
+    bundled, given = bundled_and_given(paths)
+    findings = Findings()
+    for home in given:
+        findings.extend(check_set(home, models, custom_ops))
+    for found in _each_bundled(bundled if paths else list(bundle.sets().values())):
+        findings.extend(found)
+    return findings
+
+
+def bundled_and_given(paths: Paths) -> tuple[list[RuleSet], list[RuleSet]]:
+    """The bundled sets whose files are among `paths`, and the sets that the other files and the packs make."""
     sources = read_sources(path for path in paths if holds_rules(path))
     twins = {source: _bundled_twin(source) for source in sources}
     others = [*(source for source in sources if not twins[source]), *(p for p in paths if not holds_rules(p))]
-    findings = Findings()
-    for home in rule_sets(others):
-        findings.extend(check_set(home, models, custom_ops))
-    for found in _each_bundled(list(filter(None, twins.values())) if paths else list(bundle.sets().values())):
-        findings.extend(found)
-    return findings
+    return list(filter(None, twins.values())), rule_sets(others)
 
 
 def _bundled_twin(source: Source) -> RuleSet | None:

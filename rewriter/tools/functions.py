@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxscript
 
 from rewriter.base.diagnostics import OptionError, RewriterError, listed
-from rewriter.io import protos
+from rewriter.io import saving
 from rewriter.ir import schemas
 from rewriter.lang.given import Given
 from rewriter.lang.library import Library
@@ -22,6 +20,9 @@ from rewriter.pipeline.options import Options
 from rewriter.prove import meaning
 from rewriter.prove.cases import Setup
 from rewriter.tools import catalog, instances, sites, tracing
+from rewriter.tools.printing import Imports, Names, Printer
+
+NO_SAMPLE = "no node that the rule fits was found; add an example beside it"
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,11 +37,12 @@ class RuleFunction:
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         site, feed = instances.site_on(self._rule, self._library, self._operator, arguments, named, self._edge)
         traced = tracing.trace(self._rule, site)
+        model = saving.to_proto(traced.program.model)
         arrays = {name: feed[value] for value, name in traced.names.items() if value in feed}
-        if missing := [value.name for value in traced.model.graph.input if value.name not in arrays]:
+        if missing := [value.name for value in model.graph.input if value.name not in arrays]:
             raise OptionError(f"rule {self._rule.name} adds the inputs {listed(missing)}; try it with `apply`")
-        outputs = traced.model.graph.output
-        found = meaning.evaluate(traced.model, [value.name for value in outputs], arrays, Setup(self._library)).values
+        outputs = model.graph.output
+        found = meaning.evaluate(model, [value.name for value in outputs], arrays, Setup(self._library)).values
         results = [_narrowed(result, value) for result, value in zip(found, outputs)]
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -87,40 +89,23 @@ def source(rule: Rule, library: Library, operator: str | None = None) -> str:
         node = schemas.operator_text(site.node.domain, site.node.op_type)
         try:
             traced = tracing.trace(rule, site)
+            code = _script(traced, f"{rule.name}_rule")
         except RewriterError as error:
             reason = reason or getattr(error, "message", str(error))
             continue
-        code = _script(traced.model, f"{rule.name}_rule")
         settings = f" with {traced.settings}" if traced.settings else ""
         return f"# Traced for {node}{settings}, at the shapes below.\n{code.strip()}"
-    return f"# No function to show: {reason or 'no node that the rule fits was found; add an example beside it'}."
+    return f"# No function to show: {' '.join((reason or NO_SAMPLE).split())}."
 
 
-def _script(model: onnx.ModelProto, name: str) -> str:
-    graph = model.graph
-    constants = [
-        (node.output[0], array)
-        for node in protos.all_nodes(graph.node)
-        if (array := protos.constant_array(node)) is not None
-    ]
-    # onnxscript writes an infinity, an empty list or a constant result in line as text that it cannot read back.
-    results = {value.name for value in graph.output}
-    inline = all(array.size and np.isfinite(array).all() and output not in results for output, array in constants)
-    subject: Any = model
-    if not all(value.type.HasField("tensor_type") for value in (*graph.input, *graph.output)):  # it has no such types
-        inputs, outputs = ([value.name for value in side] for side in (graph.input, graph.output))
-        subject = onnx.helper.make_function("this", name, inputs, outputs, graph.node, model.opset_import)
-    try:
-        code: str = onnxscript.proto2python(subject, function_name=name, inline_const=inline)
-    except NotImplementedError:
-        graph.name = name
-        return f"# onnxscript cannot print a Scan, so this is ONNX's text syntax.\n{onnx.printer.to_text(graph)}"
-
-    def opset_line(found: re.Match[str]) -> str:
-        return (
-            found[0]
-            if hasattr(onnxscript.onnx_opset, f"opset{found[1]}")
-            else f'opset{found[1]} = Opset("", {found[1]})'
-        )
-
-    return re.sub(r"from onnxscript.onnx_opset import opset(\d+)", opset_line, code)
+def _script(traced: tracing.Trace, name: str) -> str:
+    graph, imports, names = traced.graph, Imports(), Names()
+    printer = Printer(traced.program, imports, names)
+    printer.texts.update((value, names.new(value.name or "")) for value in (*graph.inputs, *graph.outputs))
+    types = {value: printer.annotation(traced.program.fact(value)) for value in printer.texts}
+    parameters = [": ".join(filter(None, [printer.texts[value], types[value]])) for value in graph.inputs]
+    results = [types[value] for value in graph.outputs]
+    returns = f" -> tuple[{', '.join(results)}]" if results[1:] else f" -> {results[0]}"
+    lines = [*printer.statements(graph), f"return {printer.results(graph)}"]
+    function = printer.function(name, parameters, lines, returns * all(results))
+    return f"{imports}\n\n\n{function}"

@@ -7,25 +7,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
 import onnx_ir as ir
+import onnxscript
 
 from rewriter.base.diagnostics import Fault, OptionError
 from rewriter.engine import selection, worklist
-from rewriter.io import saving
 from rewriter.ir import ordering, schemas
 from rewriter.ir.inference import stored_tensor
-from rewriter.ir.program import all_nodes, all_values
+from rewriter.ir.program import Program, all_values
 from rewriter.lang.matching import Found, Mismatch
 from rewriter.lang.rules import Rule
-from rewriter.pipeline import interface
+from rewriter.pipeline import interface, opsets
 from rewriter.pipeline.job import Job
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.passes import CLOSING
 from rewriter.transforms import tangents
 from rewriter.transforms.blockers import snake_case
-from rewriter.transforms.phases import DECOMPOSE, GRADIENT
+from rewriter.transforms.phases import DECOMPOSE, GRADIENT, PREPARE
 from rewriter.transforms.state import GradientEngine
+
+_NEWEST_SCRIPTED = max(version for domain, version in onnxscript.onnx_opset.all_opsets if not domain)
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,15 @@ class Site:
 
 @dataclass(frozen=True)
 class Trace:
-    model: onnx.ModelProto
+    program: Program
     names: dict[ir.Value, str]
     """The model's input for each tensor of the site."""
     settings: str
     """The attributes that are fixed in it."""
+
+    @property
+    def graph(self) -> ir.Graph:
+        return self.program.graph
 
 
 def attempt(rule: Rule, site: Site) -> tuple[int | None, Found] | Mismatch:
@@ -55,7 +60,8 @@ def attempt(rule: Rule, site: Site) -> tuple[int | None, Found] | Mismatch:
     return fits if isinstance(fits, Mismatch) else next(iter(fits.items()))
 
 
-def trace(rule: Rule, site: Site) -> Trace:
+def trace(rule: Rule, site: Site, parameters: Mapping[ir.Value, str] | None = None) -> Trace:
+    """`parameters` are the tensors that the trace starts from; by default, those at which the pattern ends."""
     engine, node = site.engine, site.node
     op, program = engine.op, engine.program
     if isinstance(first := attempt(rule, site), Mismatch):
@@ -67,7 +73,7 @@ def trace(rule: Rule, site: Site) -> Trace:
         if isinstance(again := selection.attempt(engine, rule, node, edge, gradients), Mismatch):
             raise OptionError(f"rule {rule.name} does not fit: {again.reason}")
         found = again
-    names = _parameters(engine, node, found, gradients or ())
+    names = _parameters(engine, node, found, gradients or ()) if parameters is None else dict(parameters)
 
     float_type = next((program.fact(v).dtype for v in names if program.fact(v).is_float), None)
     try:
@@ -76,7 +82,7 @@ def trace(rule: Rule, site: Site) -> Trace:
             result: Any = 0 if rule.cut else selection.evaluate(engine, rule, node, rule.replacement, found.bindings)
             if rule.kind == GRADIENT:
                 x = selection.Match(rule, node, found).focus
-                result = tangents.conform(op, result, x, trusted=True) or tangents.zeros_like(op, x)
+                result = tangents.conform(op, result, x, rule.trusted) or tangents.zeros_like(op, x)
             several = isinstance(result, list) and any(isinstance(item, ir.Value) for item in result)
             results = [op.tensor(item) for item in (result if several else [result]) if item is not None]
     except Fault as fault:
@@ -87,7 +93,9 @@ def trace(rule: Rule, site: Site) -> Trace:
         if value.producer() is None and value not in names:  # an input that the rule added, or found with `match`
             names[value] = _identifier(value.name or "", names)
     settings = [f"{name}={schemas.attribute_value(a)!r}" for name, a in node.attributes.items() if _is_plain(a)]
-    return Trace(_cut_out(engine, names, results, rule), names, ", ".join(settings))
+    recomputed = {(member.domain, member.op_type) for member in (node, *found.inner) if rule.kind == GRADIENT}
+    _cut_out(engine, names, results, rule, recomputed - schemas.versions().keys())
+    return Trace(program, names, ", ".join(settings))
 
 
 def _is_plain(attribute: ir.Attr) -> bool:
@@ -134,9 +142,13 @@ def _parameters(
 
 
 def _cut_out(
-    engine: GradientEngine, names: dict[ir.Value, str], results: list[ir.Value], rule: Rule
-) -> onnx.ModelProto:
-    """Make the engine's graph the function from `names` to `results`. Only markers are rewritten further."""
+    engine: GradientEngine,
+    names: dict[ir.Value, str],
+    results: list[ir.Value],
+    rule: Rule,
+    custom: set[schemas.OperatorId],
+) -> None:
+    """Make the engine's graph the function from `names` to `results`. Only markers and `custom` are decomposed."""
     op, program, graph = engine.op, engine.program, engine.program.graph
     graph.outputs.clear()
     graph.inputs.clear()
@@ -151,17 +163,19 @@ def _cut_out(
     for value in results:
         interface.declare(program, value)
     graph.outputs.extend(results)
-    engine.library = engine.library.only(lambda other: all(key[0] == schemas.MARKER_DOMAIN for key in other.operators))
+    engine.library = engine.library.only(
+        lambda other: all(key[0] == schemas.MARKER_DOMAIN or key in custom for key in other.operators)
+    )
     ordering.settle(program, graph)
-    worklist.run(engine, engine.under(DECOMPOSE))
+    for policy in (PREPARE, DECOMPOSE) if custom else (DECOMPOSE,):
+        worklist.run(engine, engine.under(policy))
     CLOSING.run(Job(engine, Options(no_grad=True), list(graph.inputs), list(graph.outputs)))
+    if program.opset > _NEWEST_SCRIPTED:  # stock runtimes lag behind ONNX too
+        opsets.lower(program, _NEWEST_SCRIPTED)
     taken = dict(zip(graph.inputs, names.values()))
     for value in graph.outputs:
         taken[value] = _identifier("gradient" if rule.kind == GRADIENT else "result", taken)
     for serial, value in enumerate(v for v in all_values(graph) if v not in taken):
         value.name = f"t{serial + 1}" + "_" * (f"t{serial + 1}" in names.values())
-    for member in all_nodes(graph):
-        member.name = None
     for value, name in taken.items():
         value.name = name
-    return saving.to_proto(program.model)
