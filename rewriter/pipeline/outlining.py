@@ -73,6 +73,10 @@ class _Outliner:
         """Give an Identity back to each firing that only passed a gradient on."""
         program, origins = self.program, self.engine.origins
         alive, restored = set(all_nodes(program.graph)), dict[ir.Value, ir.Value]()
+        heirs: dict[ir.Node, list[ir.Node]] = collections.defaultdict(list)  # what simplification made of a node
+        for heir in (node for node in alive if node in origins):
+            for step in origins[heir].lineage():
+                heirs[step.node] += [heir] if step.rule and step.rule.kind == FINISH.phase else []
         for relay, record in (self.engine.relays or {}).items():
             if record is None or relay in alive:
                 continue
@@ -86,8 +90,14 @@ class _Outliner:
                 with self.engine.op.inside(graph, (relay.name or "").rpartition("/")[0]):
                     node = self.engine.op.append("", "Identity", [behind], [], 1)
                 for reader, index in readers:
-                    if reader in alive and reader.inputs[index] is result:
-                        reader.replace_input_with(index, node.outputs[0])
+                    places = (
+                        [(reader, index)]
+                        if reader in alive
+                        else [(n, i) for n in heirs[reader] for i in range(len(n.inputs))]
+                    )
+                    for user, position in places:
+                        if user.inputs[position] is result:
+                            user.replace_input_with(position, node.outputs[0])
             restored[relay.outputs[0]], origins[node] = node.outputs[0], origins[relay]
         ordering.settle(program, program.graph)
 

@@ -58,9 +58,12 @@ class Module:
 def compile_rules(paths: Sequence[str | os.PathLike[str]], model: loading.ModelLike | None = None) -> Module:
     """`paths` are files, folders or packs. A rule that must be specialised is so for each node of `model`."""
     bundled, given = bundled_and_given(paths)
-    library, module, names = Library(given), Module(), Names()
+    return module_of([rule for home in (*given, *bundled) for rule in home.rules.values()], Library(given), model)
+
+
+def module_of(rules: Sequence[Rule], library: Library, model: loading.ModelLike | None = None) -> Module:
+    module, names = Module(), Names()
     engine = None if model is None else opened(model, Options(no_grad=True), library).engine
-    rules = [rule for home in (*given, *bundled) for rule in home.rules.values()]
     # A name that Python takes as it is goes to its own rule, before any other rule is renamed.
     own = {rule: names.new(rule.name) for rule in sorted(rules, key=lambda r: Names().new(r.name) != r.name)}
     for rule in rules:

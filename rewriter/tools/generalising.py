@@ -55,10 +55,18 @@ def _tried(specimen: Specimen) -> Formula | None:
 
 
 def widest(specimen: Specimen, plain: bool) -> Formula:
-    """With `plain`, attributes go back to their defaults where they can. Raises if the rule cannot be traced at all."""
-    search = _Search(traced(_without_surroundings(specimen)))
+    """With `plain`, attributes that cannot stay open get their defaults. Raises if the rule cannot be traced at all."""
+    start = traced(_without_surroundings(specimen))
+    found = _opened(start)
     if plain:
-        search.settings(lambda s: s._replace(value=s.default) if s.default is not None else None)
+        search, kept = _Search(start), {setting.name for setting in found.specimen.settings if setting.is_open}
+        search.settings(lambda s: s if s.name in kept else None if s.default is None else s._replace(value=s.default))
+        found = found if search.best is start else _opened(search.best)
+    return _for_all_types(found)
+
+
+def _opened(formula: Formula) -> Formula:
+    search, specimen = _Search(formula), formula.specimen
     search.leaves(_without_content)
     if not search.at_once(_without_rank):
         _ = search.at_once(_without_sizes) or search.at_once(_with_tied_sizes)
@@ -67,7 +75,7 @@ def widest(specimen: Specimen, plain: bool) -> Formula:
         for axis in range(max(len(leaf.fact.shape or ()) for leaf in specimen.leaves if leaf.fact)):
             search.leaves(functools.partial(_without_size, axis=axis))
     search.settings(lambda s: s._replace(is_open=not s.is_implied and s.attribute not in schemas.TYPE_ATTRIBUTES))
-    return _for_all_types(search.best)
+    return search.best
 
 
 class _Search:

@@ -74,6 +74,8 @@ class Script:
                 yield f"{leaf.name} is the constant {literals.shown([*(leaf.fact and leaf.fact.content or ())])}."
         for attribute in (attribute for part in specimen.parts for attribute in part.others):
             yield f"The attribute {attribute.name} is that of the node it was compiled for."
+        if any(program.signature(node).is_random for node in all_nodes(self.graph)):
+            yield "It draws random numbers of its own, which are not those of a forward pass."
         if specimen.guarded:
             yield "The guard was decided when compiling. What it asks about other nodes or names is not checked."
         if custom := {n.op_type for n in all_nodes(self.graph) if program.signature(n).schema is None}:
@@ -230,10 +232,8 @@ class Script:
         for node in self.graph if HALF not in self.formula.refused and self.formula.typed else ():
             given = [value for value in node.inputs if value is not None]
             if node in self.formula.typed and given and given[0] in settings and self._fact(given[0]).is_float:
-                exact = self.printer.cast(self.printer.texts[given[0]], DOUBLE)
-                error = self.call("Abs", self.call("Div", self._rounded(exact), exact))
-                lost = self.call("Or", self.call("Less", error, "[0.5]"), self.call("Greater", error, "[2.0]"))
-                yield self.call("Not", lost)
+                both = (self.printer.cast(self.printer.texts[v], ir.DataType.BOOL) for v in (*given, *node.outputs))
+                yield self.call("Reshape", self.call("Equal", *both), "[1]")
             elif node not in self.formula.typed and any(value in settings for value in given):
                 settings.update(node.outputs)
 
@@ -243,7 +243,7 @@ class Script:
         """A failed check makes an index run out of range. The results hang on it, so that no runtime skips it."""
         lines = self.printer.statements(self.graph)
         checks = [(check, condition.text) for condition in self.conditions for check in condition.checks]
-        vanishing = dict.fromkeys(self._vanishing(), "no attribute becomes 0 or infinite in the tensors' type")
+        vanishing = dict.fromkeys(self._vanishing(), "no attribute becomes 0 in this type")
         results = self.printer.results(self.graph).split(", ")
         if not checks and not vanishing:
             return [*self.opening, *lines, f"return {', '.join(results)}"]

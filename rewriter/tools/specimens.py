@@ -130,8 +130,10 @@ class Specimen:
 
 
 class _Taker:
-    def __init__(self, program: Program, found: Found, edge: int | None) -> None:
-        self.program, self.found, self.edge = program, found, edge
+    def __init__(self, program: Program, pattern: tree.NodePattern) -> None:
+        self.program = program
+        nodes = (part for part in tree.walk(pattern) if isinstance(part, tree.NodePattern))
+        self.makers = {name.text: part for part in nodes for name in part.outputs if name.text != "_"}
         self.parts: list[Part] = []
         self.leaves: list[Leaf] = []
         self.settings: list[Setting] = []
@@ -148,6 +150,7 @@ class _Taker:
         inputs: list[int | tuple[int, int] | None] = []
         for index, value in enumerate(node.inputs[:count]):
             part, formal = named[index].pattern if index in named else placed.get(index), signature.formal(index)
+            part = self.makers.get(part.name, part) if isinstance(part, tree.Capture) else part
             if isinstance(part, tree.NodePattern) and value is not None and (producer := value.producer()):
                 inputs.append((self.part(part, producer), value.index() or 0))
             else:
@@ -224,8 +227,8 @@ def take(rule: Rule, site: Site, edge: int | None, found: Found) -> Specimen:
     engine, root, program = site.engine, site.node, site.engine.program
     found.bind_outputs(engine.op)
     matched = (p for p in rule.patterns if not matching.match_node(engine.op, p, root, Found(), edge))
-    taker = _Taker(program, found, edge)
-    taker.part(pattern := next(matched, rule.pattern), root, edge)
+    taker = _Taker(program, pattern := next(matched, rule.pattern))
+    taker.part(pattern, root, edge)
     order = list(range(len(taker.leaves)))
     if pattern is not rule.patterns[0]:  # the arguments come in the order in which the rule is written
         written = instances.required(rule.pattern.inputs)
