@@ -17,8 +17,8 @@ def imported(path):
     return module
 
 
-def in_a_model(function, *arguments, **named):
-    """The results of the ONNX function that onnxscript makes, called by a model on stock onnxruntime."""
+def in_a_model(function, *arguments, runtime=session, **named):
+    """The results of the ONNX function that onnxscript makes, called by a model; by default on stock onnxruntime."""
     proto = function.to_function_proto()
     given = inspect.signature(function.function).bind(*arguments, **named).arguments
     feed = {name: given.pop(name) for name in proto.input}
@@ -32,7 +32,7 @@ def in_a_model(function, *arguments, **named):
     inputs = [helper.make_value_info(name, _type_of(value)) for name, value in feed.items()]
     graph = helper.make_graph([node], "call", inputs, [onnx.ValueInfoProto(name=name) for name in outputs])
     opsets = [*proto.opset_import, helper.make_opsetid(proto.domain, 1)]
-    found = session(helper.make_model(graph, opset_imports=opsets, functions=[proto], ir_version=10)).run(None, feed)
+    found = runtime(helper.make_model(graph, opset_imports=opsets, functions=[proto], ir_version=10)).run(None, feed)
     return found[0] if len(found) == 1 else tuple(found)
 
 

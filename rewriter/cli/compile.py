@@ -22,7 +22,7 @@ def run(parsed: argparse.Namespace) -> None:
     from rewriter.tools.compiling import compile_rules
     from rewriter.tools.printing import escaped
 
-    sources = [source.path for source in read_sources(filter(holds_rules, parsed.rules))]
+    sources = [source.path for source in read_sources(path for path in parsed.rules if holds_rules(path))]
     files.check_writable(parsed.output, [*sources, *filter(None, [parsed.model])])
     module = compile_rules(parsed.rules, parsed.model)
     with files.atomic_write(parsed.output) as stream:

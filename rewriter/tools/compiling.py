@@ -90,7 +90,7 @@ def _scripts(
 ) -> list[tuple[Script, bool]]:
     """The first gets the rule's own name. That is the one for a sample, if it has no conditions or stands alone."""
     found: list[tuple[Script, bool]] = []
-    for site in itertools.islice(_samples(rule, library), _MOST_SAMPLES):
+    for site in itertools.islice(samples(rule, library), _MOST_SAMPLES):
         with _noting(reasons):
             if not isinstance(fit := tracing.attempt(rule, site), Mismatch):
                 found.append(
@@ -111,7 +111,7 @@ def _scripts(
     return list(distinct.values())
 
 
-def _samples(rule: Rule, library: Library) -> Iterator[Site]:
+def samples(rule: Rule, library: Library) -> Iterator[Site]:
     """`rule_function` takes the first of a pattern's operators, and so does this where it can."""
     first = rule.pattern.operators[0].text
     yield from itertools.islice(sites.sample_sites(rule, library, first), _MOST_SAMPLES // 2)

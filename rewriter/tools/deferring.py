@@ -65,9 +65,13 @@ class _Reference(ir.Attr):
 class DeferringContext(Context):
     def __init__(self, program: Program, options: Mapping[str, Any]) -> None:
         super().__init__(program, options)
-        self.sources: dict[Parameter, ir.Value] = {}
-        """The input that stands for each parameter which is used as a tensor."""
+        self._sources: dict[Parameter, ir.Value] = {}
         self._handed: tuple[str, Mapping[str, Parameter]] = "", {}
+
+    def parameter_inputs(self) -> dict[Parameter, ir.Value]:
+        """The input of the graph that stands for each parameter which is used as a tensor."""
+        found = {parameter: self.program.current(value) for parameter, value in self._sources.items()}
+        return {parameter: value for parameter, value in found.items() if value.is_graph_input()}
 
     def call_op(  # type: ignore[override]
         self, op_type: str, args: Sequence[Any], kwargs: dict[str, Any], /, domain: str = "", **others: Any
@@ -149,10 +153,10 @@ class DeferringContext(Context):
         is_float = parameter.kind is Kind.FLOAT
         if parameter.kind not in (Kind.FLOAT, Kind.INT, Kind.INTS) or (is_float and dtype not in (None, *FLOATS)):
             raise Needed
-        if not isinstance(parameter, Computed) and parameter not in self.sources:
+        if not isinstance(parameter, Computed) and parameter not in self.parameter_inputs():
             fact = Fact(ir.DataType.FLOAT if is_float else ir.DataType.INT64, (None,) * (parameter.kind is Kind.INTS))
-            self.sources[parameter] = self.add_input(f"{parameter.name}_value", fact)
-        source: ir.Value = parameter.sample if isinstance(parameter, Computed) else self.sources[parameter]
+            self._sources[parameter] = self.add_input(f"{parameter.name}_value", fact)
+        source: ir.Value = parameter.sample if isinstance(parameter, Computed) else self.parameter_inputs()[parameter]
         if not is_float and dtype in (None, ir.DataType.INT64):
             return source
         return self.node("", "Cast", [source], [ir.AttrInt64("to", int(dtype or self.float_type))])[0]

@@ -16,13 +16,14 @@ from rewriter.base.diagnostics import OptionError
 from rewriter.ir import schemas
 from rewriter.ir.facts import Fact
 from rewriter.ir.inference import stored_tensor
-from rewriter.ir.program import Program
+from rewriter.ir.program import Program, all_nodes, subgraphs
 from rewriter.tools.deferring import Parameter
 
 INDENT = "    "
 _RESERVED = re.compile(r"script|graph|ir|float|int|str|Opset|Sequence|opset\d+|OPSET_\w+|WITHOUT_FUNCTION|__\w*__")
 """The names that printed code counts on."""
 _LONGEST_INLINE = 48
+_FIRST_WITH_NEW_BODIES = 19  # Loop and Scan changed in it, and all of opset 18 means the same there
 
 
 class Names:
@@ -96,7 +97,7 @@ class Printer:
         self.like = ""
         self.texts: dict[ir.Value, str] = {}
         """A variable or a short expression for each tensor. The caller gives those of the inputs."""
-        self.opset = imports.opset("", program.opset)
+        self.opset = imports.opset("", _eager_opset(program))
         self._serial = 0
 
     def function(self, name: str, parameters: Sequence[str], lines: Sequence[str], returns: str = "") -> str:
@@ -222,6 +223,17 @@ class Printer:
             parameters.append(self._variable(value) + (f": {self.annotation(fact)}" if is_stated else ""))
         lines = [*self.statements(body), f"return {self.results(body)}"]
         return ["", f"@{self.imports.use('graph')}()", f"def {name}({', '.join(parameters)}):", *_indented(lines), ""]
+
+
+def _eager_opset(program: Program) -> int:
+    """Called eagerly, a body runs at the opset in which its owner last changed, so that must be new enough for it."""
+
+    def since(node: ir.Node) -> int:
+        return getattr(program.signature(node).schema, "since_version", 0)
+
+    owners = ((node, body) for node in all_nodes(program.graph) for body in subgraphs(node))
+    lags = any(since(inner) > since(node) for node, body in owners for inner in all_nodes(body))
+    return max(program.opset, _FIRST_WITH_NEW_BODIES * lags)
 
 
 def _word(name: str) -> str:

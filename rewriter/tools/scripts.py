@@ -33,7 +33,7 @@ class Script:
     def __init__(self, formula: Formula, imports: Imports) -> None:
         self.formula, self.specimen, self.graph = formula, formula.specimen, formula.trace.graph
         specimen, built = formula.specimen, formula.built
-        self.names = Names(part.name for part in (*specimen.leaves, *specimen.settings))
+        self.names = Names([*(leaf.name for leaf in specimen.leaves), *(setting.name for setting in specimen.settings)])
         self.printer = Printer(formula.trace.program, imports, self.names, formula.typed)
         self.call, self.inputs = self.printer.call, dict(zip(formula.trace.names, self.graph.inputs))
         self.tensors = {index: self.inputs[value] for index, value in built.tensors.items()}
@@ -71,7 +71,7 @@ class Script:
             yield f"Under it stand {', '.join(schemas.operator_text(*part.operator) for part in specimen.parts[:-1])}."
         if any(isinstance(part, tree.OneOf) and part.values[1:] for part in parts):
             for leaf in (leaf for leaf in specimen.leaves if leaf.way is Way.LITERAL):
-                yield f"{leaf.name} is the constant {literals.shown([*(leaf.fact and leaf.fact.content or ())])}."
+                yield f"{leaf.name} is the constant {literals.shown([*((leaf.fact or Fact()).content or ())])}."
         for attribute in (attribute for part in specimen.parts for attribute in part.others):
             yield f"The attribute {attribute.name} is that of the node it was compiled for."
         if any(program.signature(node).is_random for node in all_nodes(self.graph)):
@@ -98,9 +98,8 @@ class Script:
                 self._define(value, leaf.name, self.call("SequenceAt", specimen.leaves[self.listed[0]].name, entry))
             elif leaf.way is Way.NUMBERS:
                 self._define(value, leaf.name, self._constant(leaf.name, _kind_of(leaf)))
-        for parameter, source in self.formula.built.op.sources.items():
-            if source in self.inputs:
-                self._define(self.inputs[source], parameter.name, self._constant(parameter.name, parameter.kind))
+        for parameter, source in self.formula.built.op.parameter_inputs().items():
+            self._define(source, parameter.name, self._constant(parameter.name, parameter.kind))
         added = {value: self.names.new(value.name or "") for value in self.graph.inputs if value not in texts}
         texts.update(added)
         for value, name in zip(self.graph.outputs, (value.name or "" for value in self.graph.outputs)):
@@ -145,7 +144,7 @@ class Script:
         stated = {i: fact for i in self.tensors if (fact := leaves[i].fact) and fact.shape is not None}
         if any(leaves[i].way is not Way.NUMBERS for i in stated):  # then a gradient's sizes were relied on too
             derived = (i for i in self.tensors if leaves[i].way is Way.GRADIENT and i not in stated)
-            known = {i: specimen for i in derived if (specimen := self._fact(self.tensors[i])).shape is not None}
+            known = {i: fact for i in derived if (fact := self._fact(self.tensors[i])).shape is not None}
             stated |= {
                 i: f._replace(shape=tuple(n if isinstance(n, int) else None for n in f.shape or ()))
                 for i, f in known.items()
@@ -228,7 +227,7 @@ class Script:
 
     def _vanishing(self) -> Iterator[str]:
         """An attribute such as 1e-8 would become 0 beside float16. These checks follow the statements."""
-        settings = {self.inputs.get(source) for source in self.formula.built.op.sources.values()}
+        settings = set(self.formula.built.op.parameter_inputs().values())
         for node in self.graph if HALF not in self.formula.refused and self.formula.typed else ():
             given = [value for value in node.inputs if value is not None]
             if node in self.formula.typed and given and given[0] in settings and self._fact(given[0]).is_float:

@@ -25,12 +25,14 @@ BODIES = model(
         total = ReduceSum<keepdims = 0>(all)
         nought = Constant<value = float {0}>()
         positive = Greater(total, nought)
-        loss = If<then_branch = yes () => (float p) { p = Exp(total) }, else_branch = no () => (float q) { q = Cos(total) }>(positive)
+        loss = If<
+            then_branch = yes () => (float p) { p = Atan(total) }, else_branch = no () => (float q) { q = Cos(total) }
+        >(positive)
     }""",
     w=normal(3),
 )
 RECURRENT = model(
-    "g (float[4, 2, 3] x) => (float loss) { y = LSTM<hidden_size = 2>(x, w, r) loss = ReduceSumSquare<keepdims = 0>(y) }",
+    "g (float[4, 2, 3] x) => (float z) { y = LSTM<hidden_size = 2>(x, w, r) z = ReduceSumSquare<keepdims = 0>(y) }",
     w=normal(1, 8, 3),
     r=normal(1, 8, 2),
 )
@@ -44,7 +46,7 @@ LABELS = {"x": normal(5, 3), "labels": normal(5, 2)}
         (LAYERS, {"loss_fn": "mse", "optimizer": "adam"}, LABELS, {"mse", "adam"}),
         (LAYERS, {"loss_fn": "mse", "recompute": True}, LABELS, {"tanh"}),
         (LAYERS, {"jvp": True, "wrt": "x"}, {"x": normal(5, 3), "x_tangent": normal(5, 3, seed=1)}, {"mul_left"}),
-        (BODIES, {}, {"x": normal(5, 3)}, {"tanh", "sin", "exp", "cos"}),
+        (BODIES, {}, {"x": normal(5, 3)}, {"tanh", "sin", "atan", "cos"}),
         (RECURRENT, {}, {"x": normal(4, 2, 3)}, {"lstm"}),
     ],
 )

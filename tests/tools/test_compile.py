@@ -125,7 +125,9 @@ def test_text_stays_text_and_rules_without_a_function_are_named(mine, made):
 
 
 def test_a_model_specialises_a_rule_for_each_kind_of_node(tmp_path):
-    text = "g (float[N, 2, 7, 7] x) => (float[N, 3, 4, 4] y) { a = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, w) y = Conv(a, v) }"
+    text = """g (float[N, 2, 7, 7] x) => (float[N, 3, 4, 4] y) {
+        a = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, w) y = Conv(a, v)
+    }"""
     w, v, x, g = normal(3, 2, 3, 3), normal(3, 3, 1, 1), normal(5, 2, 7, 7), normal(5, 3, 4, 4)
     onnx.save(source := model(text, w=w, v=v), tmp_path / "m.onnx")
     outcome = command(

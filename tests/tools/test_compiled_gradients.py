@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import itertools
 import re
 
 import numpy as np
 import onnx
+import onnx.reference
 import onnx_ir as ir
 import pytest
 from script_support import eagerly, imported, in_a_model
@@ -34,6 +36,10 @@ def documented(heading):
         (ROOT / "docs/functions.md").read_text(encoding="utf-8").partition(f"## {heading}\n")[2].partition("\n#")[0]
     )
     return {name for row in re.findall(r"^\| (`.*?) \|", section, re.M) for name in re.findall(r"`(\w+)`", row)}
+
+
+WITHOUT = documented("Bundled gradient rules without a function")
+WITHOUT_KERNEL = documented("Bundled gradient functions that onnxruntime cannot run")
 
 
 @pytest.fixture(scope="module")
@@ -80,9 +86,10 @@ def site_of(rule, general, forward):
     inference.infer_graph(engine.program, engine.program.graph)
     site = tracing.Site(engine, engine.program.graph[-1], general.edge)
     found = selection.attempt(engine, rule, site.node, site.edge)
-    if not isinstance(found, Mismatch) and site.node.version is None:
-        if engine.program.fact(selection.Match(rule, site.node, found).focus).is_float:
-            yield forward, site, specimens.take(rule, site, site.edge, found)
+    if isinstance(found, Mismatch) or site.node.version is not None:
+        return
+    if engine.program.fact(selection.Match(rule, site.node, found).focus).is_float:
+        yield forward, site, specimens.take(rule, site, site.edge, found)
 
 
 def tensors_of(specimen, node, part=-1):
@@ -107,7 +114,7 @@ def trial(forward, site, specimen):
     tensors = tensors_of(specimen, site.node)
     slots = [index for index, leaf in enumerate(specimen.leaves) if leaf.way is Way.GRADIENT]
     outputs = {index: y for index, y in zip(slots, site.node.outputs) if specimen.leaves[index].fact}
-    known = {name: array for name, array in forward.feed.items()}
+    known = dict(forward.feed)
     wanted = [*dict.fromkeys(v.name for v in (*tensors.values(), *outputs.values()) if v.name not in known)]
     feed = {value.name: known[value.name] for value in forward.model().graph.input}
     known |= zip(wanted, meaning.evaluate(forward.model(), wanted, feed, SETUP).values)
@@ -124,19 +131,73 @@ def trial(forward, site, specimen):
     model = saving.to_proto(tracing.trace(rule, site, names).program.model)
     (expected,) = meaning.evaluate(model, ["gradient"], {names[v]: feeds[v] for v in feeds}, SETUP).values
 
-    leaves = list(enumerate(specimen.leaves))
+    return *call_for(specimen, arrays), expected
+
+
+def made_up_trial(rule, general):
+    """For a node that only other rules make, or that no example has with default attributes."""
+    site = next(compiling.samples(rule, SETUP.library))
+    sample = specimens.take(rule, site, *tracing.attempt(rule, site))
+    settings = tuple(setting._replace(is_open=False) for setting in general.settings)
+    sample = dataclasses.replace(sample, rule=general.rule, settings=settings)
+    site, op, tensors = specimens.build(sample)
+    facts = {index: op.program.fact(value) for index, value in tensors.items()}
+    drawn = {
+        i: np.reshape(f.content, f.shape) if f.content else normal(*f.shape, seed=i) * f.is_float
+        for i, f in facts.items()
+    }
+    arrays = {index: like(array, facts[index].dtype) for index, array in drawn.items()}
+    model = saving.to_proto(
+        tracing.trace(sample.rule, site, {v: f"input{i}" for i, v in tensors.items()}).program.model
+    )
+    (expected,) = meaning.evaluate(model, ["gradient"], {f"input{i}": a for i, a in arrays.items()}, SETUP).values
+    return *call_for(sample, arrays), expected
+
+
+def call_for(specimen, arrays):
+    leaves, carried = list(enumerate(specimen.leaves)), specimen.rule.carried
     arguments = [arrays.get(index) for index, leaf in leaves if leaf.way in (Way.POSITION, Way.GRADIENT)]
-    if rule.carried[-1].rest and rule.carried[-1].name != "_":
-        count = len(slots) - len(rule.carried) + 1
+    if carried[-1].rest and carried[-1].name != "_":
+        count = sum(leaf.way is Way.GRADIENT for leaf in specimen.leaves) - len(carried) + 1
         arguments[-count:] = [arguments[-count:]]
     named = {leaf.name: arrays[index] for index, leaf in leaves if leaf.way is Way.KEYWORD}
     named |= {leaf.name: arrays[index].tolist() for index, leaf in leaves if leaf.way is Way.NUMBERS}
-    return arguments, named | {setting.name: setting.value for setting in specimen.settings}, expected
+    return arguments, named | {setting.name: setting.value for setting in specimen.settings}
+
+
+def first_trial(rule, general):
+    for forward, site, specimen in itertools.islice(sites(rule, general), 3):
+        # A rule may ask how an input was made, which a function cannot.
+        with contextlib.suppress(RewriterError):
+            if general.covers(specimen) and all(
+                v.producer() is None or site.engine.program.fact(v).is_static
+                for v in tensors_of(specimen, site.node).values()
+            ):
+                return trial(forward, site, specimen)
+    return made_up_trial(rule, general)
 
 
 def assert_same(found, expected):
     if isinstance(expected, list):
         assert len(found) == len(expected)
     for a, b in zip(found, expected) if isinstance(expected, list) else [(found, expected)]:
-        assert a.shape == b.shape
+        assert a.shape == b.shape and np.isfinite(b).all()
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)
+
+
+def test_the_docs_name_the_rules_without_a_function(compiled):
+    module, functions = compiled
+    assert set(RULES) - set(functions) == set(module.WITHOUT_FUNCTION) == WITHOUT
+
+
+@pytest.mark.parametrize("name", [name for name in RULES if name not in WITHOUT])
+def test_a_function_agrees_with_the_engine(name, compiled):
+    function = getattr(compiled[0], name)
+    arguments, named, expected = first_trial(RULES[name], compiled[1][name])
+    if name in WITHOUT_KERNEL:
+        with pytest.raises(Exception, match=r"NOT_IMPLEMENTED|ValidateOpsetForDomain"):
+            in_a_model(function, *arguments, **named)
+        assert_same(in_a_model(function, *arguments, runtime=onnx.reference.ReferenceEvaluator, **named), expected)
+    else:
+        assert_same(in_a_model(function, *arguments, **named), expected)
+        assert_same(eagerly(function, *arguments, **named), expected)
