@@ -99,7 +99,7 @@ def _scripts(
                 break
     formulas: list[Formula] = []
     for specimen in () if engine is None else in_model(rule, engine, reasons):
-        if not any(formula.specimen.covers(specimen) for formula in formulas):
+        if not any(formula.serves(specimen) for formula in formulas):
             with _noting(reasons):
                 formulas.append(generalising.widest(specimen, plain=False))
                 found.append((Script(formulas[-1], imports), True))

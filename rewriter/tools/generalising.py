@@ -40,6 +40,10 @@ class Formula:
     refused: tuple[ir.DataType, ...] = ()
     """The types for which the rule has another formula, or none."""
 
+    def serves(self, specimen: Specimen) -> bool:
+        dtype = specimen.float_type
+        return dtype not in self.refused and (self.specimen.retyped(dtype) if dtype else self.specimen).covers(specimen)
+
 
 def traced(specimen: Specimen) -> Formula:
     built = specimens.build(specimen)

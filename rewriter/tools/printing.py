@@ -141,7 +141,8 @@ class Printer:
             array = array.astype(
                 np.float64 if dtype.is_floating_point() else array.dtype if array.dtype.kind in "biu" else np.int64
             )
-        return f"{self.imports.use('ir')}.tensor({literal(array.tolist(), dtype is ir.DataType.FLOAT)}, {self._dtype(dtype)})"
+        numbers = literal(array.tolist(), dtype is ir.DataType.FLOAT)
+        return f"{self.imports.use('ir')}.tensor({numbers}, {self._dtype(dtype)})"
 
     def _variable(self, value: ir.Value | None) -> str:
         if value is None or not (value.uses() or value.is_graph_output() or value.is_graph_input()):
@@ -154,7 +155,7 @@ class Printer:
     def _node(self, node: ir.Node) -> list[str]:
         if (tensor := stored_tensor(node.outputs[0])) is not None:
             return self._literal(node, tensor)
-        inputs = ["None" if value is None else self.texts[value] for value in node.inputs]
+        inputs = ["None" if value is None else self._operand(node, value) for value in node.inputs]
         if "then_branch" in node.attributes:
             return self._branches(node, inputs[0])
         if node in self.typed and "to" in node.attributes:
@@ -167,6 +168,17 @@ class Printer:
         text = self.call("CastLike", text, self.like) if node in self.typed else text
         outputs = [*node.outputs, *[None] * (self._eager_outputs(node) - len(node.outputs))]
         return [*lines, f"{', '.join(map(self._variable, outputs))} = {text}"]
+
+    def _operand(self, node: ir.Node, value: ir.Value) -> str:
+        """Called eagerly, a body takes all entries of an outer sequence to have the first one's shape.
+
+        An entry of another rank, put in and taken out again, ends that belief.
+        """
+        text, fact, made = self.texts[value], self.program.fact(value), self.program.fact(node.outputs[0])
+        if value.graph is node.graph or fact.containers != ("sequence",) or made.containers or not made.is_float:
+            return text
+        odd = self.call("Unsqueeze", self.call("SequenceAt", text, "0"), "[0]")
+        return self.call("SequenceErase", self.call("SequenceInsert", text, odd))
 
     def _eager_outputs(self, node: ir.Node) -> int:
         """Called eagerly, an operator gives all its optional outputs, but for those that only training has."""

@@ -46,6 +46,8 @@ def _candidates(rule: Rule, library: Library, operator: str) -> Iterator[Site]:
     own.sort(key=lambda case: (case.syntax.span.start < span.start, case.syntax.span.start))
     for case in (case for case in own if case.operators & rule.operators):
         yield from _as_written(case, setup)
+    for case in own if schemas.operator_id(operator)[0] == schemas.MARKER_DOMAIN else ():
+        yield from _when_fired(rule, case, setup)  # no schema would tell that made-up shapes are wrong
     arrays = [np.ones((2, 3), np.float32)] * (len(instances.required(rule.pattern.inputs)) + len(rule.carried))
     with contextlib.suppress(RewriterError):
         yield instances.site_on(rule, library, operator, arrays, {}, None)[0]

@@ -46,7 +46,7 @@ WITHOUT_KERNEL = documented("Bundled gradient functions that onnxruntime cannot 
 def compiled(tmp_path_factory):
     module = compiling.module_of(list(RULES.values()), SETUP.library)
     (path := tmp_path_factory.mktemp("compiled") / "gradients.py").write_text(module.source(), encoding="utf-8")
-    return imported(path), {function.name: function.script.specimen for function in module.functions}
+    return imported(path), {function.name: function.script.formula for function in module.functions}
 
 
 def examples(rule):
@@ -60,7 +60,7 @@ def examples(rule):
 
 def sites(rule, general):
     """Each node of an example that the rule fits, less the attributes that its function was not compiled for."""
-    for case in examples(rule):
+    for case in itertools.islice(examples(rule), 6):
         with contextlib.suppress(RewriterError):
             whole = cases.build(case, SETUP).forward
             for node in (node for node in whole.nodes if (node.domain, node.op_type) == general.parts[-1].operator):
@@ -165,16 +165,12 @@ def call_for(specimen, arrays):
     return arguments, named | {setting.name: setting.value for setting in specimen.settings}
 
 
-def first_trial(rule, general):
-    for forward, site, specimen in itertools.islice(sites(rule, general), 3):
-        # A rule may ask how an input was made, which a function cannot.
-        with contextlib.suppress(RewriterError):
-            if general.covers(specimen) and all(
-                v.producer() is None or site.engine.program.fact(v).is_static
-                for v in tensors_of(specimen, site.node).values()
-            ):
+def first_trial(rule, formula):
+    for forward, site, specimen in itertools.islice(sites(rule, formula.specimen), 8):
+        with contextlib.suppress(RewriterError):  # an example may have needed the attributes that it lost
+            if formula.serves(specimen):
                 return trial(forward, site, specimen)
-    return made_up_trial(rule, general)
+    return made_up_trial(rule, formula.specimen)
 
 
 def assert_same(found, expected):
