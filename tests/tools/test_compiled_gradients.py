@@ -166,7 +166,10 @@ def call_for(specimen, arrays):
 
 
 def first_trial(rule, formula):
-    for forward, site, specimen in itertools.islice(sites(rule, formula.specimen), 8):
+    """A rule may ask how an input was made, which a function cannot. So nodes on the example's inputs come first."""
+    found, later = itertools.tee(itertools.islice(sites(rule, formula.specimen), 8))
+    direct = (entry for entry in itertools.islice(found, 3) if len(entry[0].nodes) == 1)
+    for forward, site, specimen in itertools.chain(direct, later):
         with contextlib.suppress(RewriterError):  # an example may have needed the attributes that it lost
             if formula.serves(specimen):
                 return trial(forward, site, specimen)
