@@ -234,7 +234,7 @@ class Script:
                 both = (self.printer.cast(self.printer.texts[v], ir.DataType.BOOL) for v in (*given, *node.outputs))
                 yield self.call("Reshape", self.call("Equal", *both), "[1]")
             elif node not in self.formula.typed and any(value in settings for value in given):
-                settings.update(node.outputs)
+                settings.update(value for value in node.outputs if self._fact(value).shape == ())
 
     # ---- The body
 
