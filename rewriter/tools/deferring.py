@@ -117,6 +117,8 @@ class DeferringContext(Context):
 
     def combine(self, sign: str, a: Any, b: Any) -> Any:
         """In float64 or int64, as the engine computes with numbers."""
+        if not (isinstance(a, Parameter) or isinstance(b, Parameter)):
+            return super().combine(sign, a, b)
         kinds = {
             x.kind if isinstance(x, Parameter) else {int: Kind.INT, float: Kind.FLOAT}.get(type(x)) for x in (a, b)
         }

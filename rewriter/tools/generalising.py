@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import Fault, RewriterError
+from rewriter.base.diagnostics import Fault, OptionError, RewriterError, RuleError
 from rewriter.ir import schemas
 from rewriter.ir.facts import Fact
 from rewriter.ir.program import all_nodes, subgraphs
@@ -60,7 +60,12 @@ def _tried(specimen: Specimen) -> Formula | None:
 
 def widest(specimen: Specimen, plain: bool) -> Formula:
     """With `plain`, attributes that cannot stay open get their defaults. Raises if the rule cannot be traced at all."""
-    start = traced(_without_surroundings(specimen))
+    try:
+        start = traced(_without_surroundings(specimen))
+    except RuleError as error:
+        if error.code == "refused":
+            raise
+        raise OptionError(f"it does not run on the nodes of its pattern alone ({error.message})") from None
     found = _opened(start)
     if plain:
         search, kept = _Search(start), {setting.name for setting in found.specimen.settings if setting.is_open}
