@@ -64,7 +64,7 @@ class Script:
         specimen, program = self.specimen, self.formula.trace.program
         parts = list(tree.walk(specimen.rule.pattern))
         if specimen.parts[1:]:
-            yield f"The inner nodes are: {', '.join(schemas.operator_text(*part.operator) for part in specimen.parts[:-1])}."
+            yield f"Inner nodes: {', '.join(schemas.operator_text(*part.operator) for part in specimen.parts[:-1])}."
         if any(isinstance(part, tree.OneOf) and part.values[1:] for part in parts):
             for leaf in (leaf for leaf in specimen.leaves if leaf.way is Way.LITERAL):
                 yield f"{leaf.name} is the constant {literals.shown([*((leaf.fact or Fact()).content or ())])}."
