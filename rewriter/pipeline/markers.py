@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import OptionError, RuleError
+from rewriter.base.diagnostics import OptionError, RuleError, Unknown
 from rewriter.engine import selection, worklist
 from rewriter.engine.passes import Policy
 from rewriter.ir import schemas
@@ -37,7 +37,8 @@ def expand(job: Job, marker: str, inputs: Sequence[ir.Value], policy: Policy) ->
     except RuleError as error:
         if not any(home.trusted and error.span.source in home.sources for home in engine.library.sets):
             raise
-        raise OptionError(error.message, rules=error.rules) from None  # the fault is in the flags, not in our rule
+        code = error.code if error.code == Unknown.code else None
+        raise OptionError(error.message, code=code, rules=error.rules) from None  # the flags are at fault, not our rule
     if node not in program.retired:
         raise _misfit(chosen, {rule: selection.attempt(engine, rule, node) for rule in rules})
     return program.current(result)
