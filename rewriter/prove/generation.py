@@ -16,7 +16,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import RewriterError, Source
+from rewriter.base.diagnostics import Message, RewriterError, Source
 from rewriter.engine import selection
 from rewriter.ir import schemas
 from rewriter.ir.schemas import Formal, Signature
@@ -28,7 +28,7 @@ from rewriter.prove import cases
 from rewriter.prove.cases import Case, Setup
 from rewriter.prove.meaning import Meaningless
 from rewriter.prove.trial import Trial, always_fails, guessed
-from rewriter.transforms.phases import GRADIENT
+from rewriter.transforms.phases import GRADIENT, UPGRADE
 
 PATH = "a generated example"
 
@@ -110,7 +110,7 @@ def _admit(text: str, rule: Rule, setup: Setup, found: Search) -> tuple[Case, Tr
         if built.forward.refused is not None:
             return case, trial
     except Meaningless as error:
-        found.reason, found.meaningless = str(error), True
+        found.reason, found.meaningless = Message(str(error), error.code), True
         return None
     except RewriterError:
         return None
@@ -189,7 +189,7 @@ class _Writer:
         patterns = [part for part in tree.walk(self.rule.pattern) if isinstance(part, tree.NodePattern)]
         names = [operator, *(pattern.operators[0].text for pattern in patterns[1:])]
         order = [*range(schemas.OLDEST_TARGET, schemas.NEWEST_OPSET + 1), *range(schemas.OLDEST_TARGET - 1, 6, -1)]
-        if self.rule.kind == "upgrade":
+        if self.rule.kind == UPGRADE.phase:
             order = [h - 1 for h in self.guard_hints if type(h) is int and 1 < h <= schemas.OLDEST_TARGET]
             order += self.random.sample(range(7, schemas.OLDEST_TARGET), schemas.OLDEST_TARGET - 7)
         emitted = [part.operator for part in tree.walk(self.rule.syntax.body) if isinstance(part, tree.Emit)]

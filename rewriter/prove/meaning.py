@@ -26,6 +26,8 @@ _OLDEST_RUN = 7
 class Meaningless(CannotRun):
     """Nothing says what a custom operator computes."""
 
+    code = "meaningless"
+
 
 class Meaning(NamedTuple):
     model: onnx.ModelProto

@@ -11,7 +11,7 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime
 
-from rewriter.base.diagnostics import RewriterError, RuleError, Unknown, listed
+from rewriter.base.diagnostics import Message, RewriterError, RuleError, Unknown, listed
 from rewriter.io import protos
 from rewriter.ir import schemas
 from rewriter.lang import bundle, tree
@@ -20,6 +20,7 @@ from rewriter.pipeline import markers, routing
 from rewriter.prove import blame, cases, generation
 from rewriter.prove.cases import Case, Setup
 from rewriter.prove.findings import FAILED, RAN, UNPROVED, Findings, Verdict
+from rewriter.prove.meaning import Meaningless
 from rewriter.prove.trial import FORWARD_ONLY, PROVED, Outcome, Trial, always_fails, exemption
 from rewriter.runtime.execution import CannotRun
 from rewriter.transforms.phases import DECOMPOSE, FINISH, GRADIENT
@@ -27,6 +28,7 @@ from rewriter.transforms.phases import DECOMPOSE, FINISH, GRADIENT
 _MOST_BORROWED = 40
 _FATAL_ONLY = 4
 _PLUMBING = {("", "Constant"), ("", "Cast")}
+_BEYOND_EXAMPLES = ("unreachable", Meaningless.code)
 _INEXACT_HINT = 'if it departs from the truth on purpose, say so: rule {} inexact "why": ...'
 
 
@@ -43,6 +45,7 @@ class Prover:
     involved: set[Rule] = field(default_factory=set)
     """The rules that fired in a trial that failed."""
     reasons: dict[Rule, str] = field(default_factory=dict)
+    """Why a rule has no credit."""
     failures: list[tuple[Case, Outcome, Sequence[str]]] = field(default_factory=list)
     tried: dict[Any, list[Outcome]] = field(default_factory=dict)
 
@@ -181,7 +184,7 @@ class Prover:
                 extra = [f"the fault may lie in {listed([r.name for r in found if r is not rule])}"] * (
                     len(found) > 1 and not outcome.rewritten.error
                 )
-                differs = outcome.failure.kind in ("value", "gradient") and "shape" not in outcome.failure.headline
+                differs = outcome.failure.kind in ("value", "gradient") and not outcome.failure.is_of_shape
                 if differs and not rule.trusted and not exemption(rule):
                     extra.append(_INEXACT_HINT.format(rule.name))
                 verdict = _verdict(rule, FAILED, outcome.failure.headline)
@@ -197,10 +200,10 @@ class Prover:
         if rule in self.involved:
             return _verdict(rule, UNPROVED, "it fired only where something else failed")
         reason = self.reasons.get(rule, "no input reached it")
-        advice = () if reason.startswith(("unreachable", "nothing says")) else ("add an `example` on which it fires",)
+        advice = () if getattr(reason, "code", "") in _BEYOND_EXAMPLES else ("add an `example` on which it fires",)
         if always_fails(rule.syntax.body, rule):
             reason, advice = "it only fails", ('if it is meant to refuse nodes, add an example `with refused="..."`',)
-        return dataclasses.replace(_verdict(rule, UNPROVED, reason), details=advice)
+        return dataclasses.replace(_verdict(rule, UNPROVED, str(reason)), details=advice)
 
 
 def _part_for(rule: Rule, case: Case, setup: Setup) -> Trial | None:
@@ -243,7 +246,7 @@ def _why_not(rule: Rule, outcomes: Sequence[Outcome]) -> str:
     earlier = [u.rule for u in uses if not u.rule.trusted] or [u.rule for u in uses if u.rule.kind != GRADIENT]
     stops = [use.rule for use in uses if use.rule.cut == "stop"]
     if winners := list(dict.fromkeys(other.name for other in earlier or stops)):
-        return f"unreachable: on every input that it matches, {listed(winners)} comes first"
+        return Message(f"unreachable: on every input that it matches, {listed(winners)} comes first", "unreachable")
     return "its pattern matches, but it never fired"
 
 

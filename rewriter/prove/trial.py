@@ -42,6 +42,7 @@ class Failure:
     headline: str
     details: tuple[str, ...] = ()
     tensor: str | None = None
+    is_of_shape: bool = False
 
 
 @dataclass
@@ -239,7 +240,7 @@ class Trial:
             gradient = values[output]
             if gradient.shape != feed[name].shape:
                 shapes = f"{name} has shape {list(feed[name].shape)}, but its gradient {list(gradient.shape)}"
-                return Failure("gradient", "the gradient has the wrong shape", (shapes,), name)
+                return Failure("gradient", "the gradient has the wrong shape", (shapes,), name, is_of_shape=True)
             if name in apart or name in result.detached:
                 continue
             verdict = self._measured(result, found, feed, departs).compare(name, gradient)
