@@ -78,8 +78,9 @@ def read_for(
     decimal: str | None = None,
     classes: tables.Classes | None = None,
     encoding: str | None = None,
+    may_be_short: bool = False,
 ) -> Dataset:
-    """The data in a file, checked against the inputs of a trainer."""
+    """The data in a file, checked against the inputs of a trainer. If it `may_be_short`, it need not fill a batch."""
     notes: list[str] = []
     labels = [label] if isinstance(label, str) else list(label or ())
     required = [spec for spec in inputs if spec.default is None]
@@ -93,9 +94,9 @@ def read_for(
         found = conversion.arrays(table, required, chosen, notes)
         read = Dataset(found, dict.fromkeys(found, 0), notes=notes, layout=columns.layout(table, chosen))
         read.classes = {folded(table.columns[column]): words for column, words in table.classes.items()}
-        return _checked(path, read, required)
+        return _checked(path, read, required, may_be_short)
     given = [spec for spec in inputs if spec.name in found]
-    return _checked(path, Dataset(found, _row_axes(found, given), notes=notes), given)
+    return _checked(path, Dataset(found, _row_axes(found, given), notes=notes), given, may_be_short)
 
 
 def _is_zip(path: PathLike) -> bool:
@@ -188,7 +189,7 @@ def _row_axes(arrays: Arrays, inputs: Sequence[Input]) -> dict[str, int]:
     return {spec.name: axes[spec.name] for spec in specs}
 
 
-def _checked(path: PathLike, data: Dataset, inputs: Sequence[Input]) -> Dataset:
+def _checked(path: PathLike, data: Dataset, inputs: Sequence[Input], may_be_short: bool) -> Dataset:
     counts = {name: data.arrays[name].shape[axis] for name, axis in data.axes.items()}
     if len(set(counts.values())) > 1:
         shown = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
@@ -197,10 +198,10 @@ def _checked(path: PathLike, data: Dataset, inputs: Sequence[Input]) -> Dataset:
     data.fixed = next((size for size in sizes if isinstance(size, int)), None) if data.axes else 1
     if not data.axes:
         data.notes.append(f"the arrays in {path} have no rows in common, so the whole file is one batch")
-    if data.rows < (data.fixed or 1):
+    if data.rows < (1 if may_be_short else data.fixed or 1):
         raise DataError(f"{path} has {counted(data.rows, 'row')}, but one batch needs {data.fixed or 1}")
     try:
-        batches.checked(inputs, data.batch(np.arange(data.fixed or min(data.rows, 2))))
+        batches.checked(inputs, data.batch(np.arange(data.fixed or min(data.rows, 2)) % data.rows))
     except RewriterError as error:
         shapes = ", ".join(f"{name} is {list(array.shape)}" for name, array in data.arrays.items())
         raise DataError(f"in a batch from {path}, {error}; in the whole file, {shapes}") from None

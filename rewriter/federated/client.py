@@ -14,6 +14,7 @@ from rewriter.base.diagnostics import RewriterError, RunError
 from rewriter.data import datasets
 from rewriter.federated import plan as plans
 from rewriter.federated.plan import Plan
+from rewriter.training import means
 from rewriter.training.learner import Learner
 
 app = ClientApp()
@@ -57,26 +58,26 @@ def local_round(request: RecordDict, context: Context) -> RecordDict:
 
     label, encoding = (str(node[key]) if key in node else None for key in ("label", "encoding"))
     dataset = datasets.read_for(learner.inputs, str(node["data"]), label, None, {"": plan.classes}, encoding)
-    losses = _learn(learner, dataset, plan, seed)
-    if not losses or not all(np.isfinite(array).all() for array in plans.shared_tensors(learner).values()):
+    loss = _learn(learner, dataset, plan, seed)
+    if not loss.weight or not all(np.isfinite(array).all() for array in plans.shared_tensors(learner).values()):
         raise _Refusal("no batch gave a finite loss and finite weights; look for NaN in this node's data, or lower lr")
-    metrics = MetricRecord({"loss": float(np.mean(losses)), plans.WEIGHT: dataset.rows})
+    metrics = MetricRecord({"loss": loss.value, plans.WEIGHT: dataset.rows})
     reply = RecordDict({"arrays": plans.packed(learner), "metrics": metrics})
     if dataset.layout:  # columns fill the input by position, so the server checks that they mean the same everywhere
         reply[plans.LAYOUT] = ConfigRecord({"digest": hashlib.sha256(repr(dataset.layout).encode()).hexdigest()})
     return reply
 
 
-def _learn(learner: Learner, dataset: datasets.Dataset, plan: Plan, seed: int) -> list[float]:
-    """The loss of each batch that counted. A model of a fixed batch size takes a larger batch in several parts."""
-    size, losses = dataset.fixed or plan.batch_size, []
+def _learn(learner: Learner, dataset: datasets.Dataset, plan: Plan, seed: int) -> means.Mean:
+    """The loss over the batches that counted. A model of a fixed batch size takes a larger batch in several parts."""
+    size, loss = dataset.fixed or plan.batch_size, means.Mean()
     learner.accumulate *= max(1, plan.batch_size // size)
     for epoch in range(plan.local_epochs):
-        for batch in dataset.batches(size, datasets.shuffled(dataset.rows, seed, epoch)):
-            loss, _, skipped = learner.step(batch)
-            if skipped:
-                _log.warning("%s", skipped)
+        for piece in means.training_pieces(learner, dataset, size, datasets.shuffled(dataset.rows, seed, epoch)):
+            outcome = means.learn(learner, dataset, piece)
+            if outcome.skipped:
+                _log.warning("%s", outcome.skipped)
             else:
-                losses.append(loss)
-    learner.update()  # what `accumulate` has left over
-    return losses
+                loss.add(outcome, piece)
+        learner.update()  # what `accumulate` has left over
+    return loss

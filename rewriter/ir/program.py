@@ -59,6 +59,8 @@ class Program:
         self.inferred: dict[Any, list[Fact]] = {}
         self.variable: set[ir.Value] = set()
         """Tensors that may be trained or differentiated, so that no rule may read their stored value."""
+        self.frozen: set[ir.Value] = set()
+        """Tensors that no step may change."""
         self.stopped: set[ir.Value] = set()
         self.detached: set[ir.Value] = set()
         """The stopped tensors that rules made."""

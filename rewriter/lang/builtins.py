@@ -301,6 +301,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "value": _value,
     "uses": _uses,
     "stored": _stored,
+    "frozen": lambda op, t: op.program.current(_tensor_argument(t)) in op.program.frozen,
     "siblings": _siblings,
     "is_float": lambda op, t: _dtype(op, t) in facts.FLOATS,
     "is_tensor": lambda op, x: isinstance(x, ir.Value),

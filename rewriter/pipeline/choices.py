@@ -50,6 +50,7 @@ def find(job: Job) -> dict[str, list[ir.Value]]:
     stored.others = {program.current(value): what for value, what in stored.others.items()}
     job.loss = loss and program.current(loss)
     program.variable.update([*trained, *running])
+    program.frozen.update(map(program.current, job.frozen))
     program.pinned.update([*trained, *map(program.current, predictions), *filter(None, [job.loss])])
     return wanted
 

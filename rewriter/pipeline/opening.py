@@ -21,6 +21,8 @@ from rewriter.runtime import loadable
 from rewriter.transforms import gradient_operator, precision
 from rewriter.transforms.phases import FINISH, PREPARE
 
+_ONE_VALUE = "batch_norm_one_value"
+
 
 def new_job(
     loaded: ir.Model,
@@ -91,6 +93,9 @@ def prepare(job: Job, pass_: Pass) -> None:
         text = "--mode train changes nothing, since the model has no Dropout or BatchNormalization"
         job.note("no-modes", f"{text}; exporters remove those in eval mode")
     worklist.run(job.engine, pass_)
+    for text, note in list(job.engine.op.notes.items()):
+        if _ONE_VALUE in note.rules:  # the layer does not train as it was asked to, and a Trainer prints no notes
+            job.warn("one-value", job.engine.op.notes.pop(text), note.rules)
 
 
 def _has_modes(program: Program, pass_: Pass) -> bool:

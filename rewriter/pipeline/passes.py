@@ -10,7 +10,7 @@ from rewriter.base.garbage import no_collecting
 from rewriter.io import loading
 from rewriter.ir import schemas
 from rewriter.lang.library import Library
-from rewriter.pipeline import adapters, differentiation, finishing, opening, opsets, optimization, slips
+from rewriter.pipeline import adapters, differentiation, draws, finishing, opening, opsets, optimization, slips
 from rewriter.pipeline.job import Job
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.sequence import Passes, under
@@ -30,6 +30,7 @@ APPLY = Passes(
     differentiate=differentiation.differentiate,
     optimize=optimization.optimize,
     publish=finishing.publish,
+    draws=draws.count_steps,
     simplify=under(phases.FINISH, finishing.simplify),
     tidy=finishing.tidy,
     slips=slips.warn,

@@ -22,7 +22,7 @@ from rewriter.io import loading, saving, slots, tensor_files, tensors
 
 FORMAT, VERSION = "rewriter-checkpoint", 1
 _PREFIX, _GRAPH = "rewriter/", "graph"
-_GROUPS = ("optimizer", "gradient", "model")
+_GROUPS = ("optimizer", "gradient", "mean_gradient", "model")
 _LEAST_APART = 1024  # bytes
 _LARGEST_IN_MEMORY = 1 << 27
 
@@ -39,6 +39,8 @@ class Checkpoint:
     """What has been accumulated since the last update."""
     model: Tensors = field(default_factory=dict)
     """The original model, as `pack` gives it."""
+    mean_gradient: Tensors = field(default_factory=dict)
+    """The weighted mean of what has been accumulated, if the batches differ in weight."""
 
     def flat(self) -> Tensors:
         grouped = {f"{_PREFIX}{group}/{name}": t for group in _GROUPS for name, t in getattr(self, group).items()}

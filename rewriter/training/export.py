@@ -20,14 +20,14 @@ from rewriter.lang.given import restored
 from rewriter.lang.library import Library
 from rewriter.lang.rulesets import RuleSet
 from rewriter.model import weights
-from rewriter.pipeline import adapters
+from rewriter.pipeline import adapters, draws
 from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.passes import APPLY
-from rewriter.training import checkpoints
+from rewriter.training import checkpoints, evaluation
 from rewriter.transforms.phases import ADAPT
 
-_SCALARS = ("learning_rate", "step")
+_SCALARS = ("learning_rate", "step", draws.STEP)
 
 
 @dataclasses.dataclass
@@ -106,6 +106,7 @@ def export(
             "by `rewriter apply --no-grad --rules`, and train that one"
         )
     _sweep(program, program.graph)
+    evaluation.switch(program.model)
     if not all(value.is_graph_input() for value in program.graph.initializers.values()):
         program.model.ir_version = max(program.model.ir_version, schemas.OVERRIDABLE_FROM)
     saving.save(program.model, path, keep)

@@ -6,7 +6,7 @@ The gradient and the update are two graphs: what lies between them is accumulati
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from rewriter.ir.facts import Fact
 from rewriter.lang import bundle
 from rewriter.lang.library import Library
 from rewriter.model import weights
-from rewriter.pipeline import interface, objective, optimization
+from rewriter.pipeline import draws, interface, objective, optimization
 from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.passes import APPLY, CLOSING, attempt
@@ -27,6 +27,7 @@ from rewriter.pipeline.report import Report
 from rewriter.training.inputs import describe, find_bounds
 
 _IR_VERSION = 8
+_HOLDING = ("batch_norm_frozen", "batch_norm_one_value")
 
 
 @dataclass
@@ -41,6 +42,11 @@ class Graph:
     """The model's own tensor outputs, and the loss."""
     witness: str = ""
     """An output that is finite only if the gradients and the new statistics are."""
+    terms: str = ""
+    """For a bundled loss, an output with the number that its mean divides by."""
+    step: str = ""
+    """If the graph draws random numbers, the input that decides them."""
+    moves_statistics: bool = False
 
 
 def gradient_graph(model: ir.Model, options: Options) -> Graph:
@@ -51,12 +57,23 @@ def gradient_graph(model: ir.Model, options: Options) -> Graph:
         with op.inside(label="witness"):
             floats = [value for value in results if program.fact(value).is_float]
             witness = bundle.call(op, optimization.OPTIMIZERS, "finite_witness", floats)
+        moves = bool(program.updates)
+        _keep_held_statistics(job)
         graph = _finished(job, [*job.gradients, *program.updates], witness)
+        graph.moves_statistics = moves
         APPLY.only("slips").run(job)
         graph.report.added_inputs = [spec.name for spec in graph.inputs if spec.is_label]
         return graph
 
     return attempt(model, options, work)
+
+
+def _keep_held_statistics(job: Job) -> None:
+    """Those of a layer that is held in eval mode stay part of the state, for which a checkpoint may have values."""
+    if any(firing.name in _HOLDING for firing in job.engine.trace):
+        for value, what in job.stored.others.items():
+            if what == weights.STATISTIC and value.is_initializer():
+                job.program.updates.setdefault(value, value)
 
 
 def _check_weights(job: Job) -> None:
@@ -99,18 +116,32 @@ def evaluation_graph(model: ir.Model, options: Options, state: list[str], with_l
 def _finished(job: Job, state: list[ir.Value], witness: ir.Value | None = None) -> Graph:
     bounds, outputs = find_bounds(job), len(job.program.graph.outputs)
     name = "" if witness is None else interface.add_output(job, witness, "finite_witness")
+    terms = _add_terms(job)
     for value in state:
         job.halves.pop(value, None)  # the master weights stay float32
-    model = CLOSING.run(job).program.model
+    step = draws.make_repeatable(CLOSING.until("publish").run(job))
+    model = CLOSING.after("draws").run(job).program.model
     start = optimization.take_stored(model, [value.name for value in state])
-    data = [value for value in model.graph.inputs if value.name not in start]
+    optimization.take_stored(model, [step_name := (step and step.name) or ""])
+    data = [value for value in model.graph.inputs if value.name not in start and value is not step]
     for value in [value for value in data if value.is_initializer() and value in job.stored.weights]:
         model.graph.inputs.remove(value)  # a frozen weight that cannot be fed gets the runtime's packed kernels
         data.remove(value)
     inputs = [describe(job, value, bounds.get(value, ())) for value in data]
     optimization.take_stored(model, [spec.name for spec in inputs])
     tensors = [value.name or "" for value in model.graph.outputs[:outputs] if not facts.declared(value).containers]
-    return Graph(model, job.report, start, inputs, list(dict.fromkeys([*tensors, *job.exposed])), name)
+    return Graph(model, job.report, start, inputs, list(dict.fromkeys([*tensors, *job.exposed])), name, terms, step_name)
+
+
+def _add_terms(job: Job) -> str:
+    fired = (firing for firing in job.engine.trace if firing.node.op_identifier()[:2] == schemas.operator_id("Loss"))
+    if (first := next(fired, None)) is None or not (first.rule and first.rule.trusted):
+        return ""
+    op, program = job.engine.op, job.program
+    labels = next(v for v in reversed(program.graph.inputs) if v not in job.inputs and not v.is_initializer())
+    with op.inside(label="terms"):
+        terms = bundle.call(op, "training/counts", "divisor", job.options.loss_fn, labels)
+    return interface.add_output(job, terms, "loss_terms")
 
 
 def _empty_job(options: Options) -> Job:
@@ -134,14 +165,18 @@ def update_graph(kinds: Mapping[str, Fact], options: Options) -> Graph:
     return Graph(model, job.report, optimization.take_stored(model, list(model.graph.initializers)))
 
 
-def sum_graph(kinds: Mapping[str, Fact], scaled: bool) -> ir.Model:
-    """For the tensor at each position `i`: `result{i}` is `a{i} + b{i}` or, if `scaled`, `a{i} * factor`."""
+def sum_graph(kinds: Mapping[str, Fact], terms: Iterable[str], scaled: bool) -> ir.Model:
+    """For the tensor at each position `i` and the terms "ab", `result{i}` is `a{i} + b{i}`.
+
+    If `scaled`, each term is first multiplied by the input of its own name.
+    """
     job = _empty_job(Options())
-    op, numbered = job.engine.op, {str(index): kind for index, kind in enumerate(kinds.values())}
-    factor = op.add_input("factor", Fact(ir.DataType.DOUBLE, ())) if scaled else None
-    for index, kind in numbered.items():
-        a = op.add_input(f"a{index}", kind)
-        b = op("Cast", factor, to=kind.dtype) if scaled else op.add_input(f"b{index}", kind)
-        job.program.claim(result := op("Mul" if scaled else "Add", a, b), f"result{index}")
+    op = job.engine.op
+    factors = {term: op.add_input(term, Fact(ir.DataType.DOUBLE, ())) if scaled else None for term in terms}
+    for index, kind in enumerate(kinds.values()):
+        parts = [op.add_input(f"{term}{index}", kind) for term in factors]
+        if scaled:
+            parts = [op("Mul", part, op("Cast", by, to=kind.dtype)) for part, by in zip(parts, factors.values())]
+        job.program.claim(result := op("Add", *parts) if parts[1:] else parts[0], f"result{index}")
         interface.add_output(job, result)
     return CLOSING.run(job).program.model

@@ -9,26 +9,28 @@ import dataclasses
 import functools
 import math
 import os
-import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
 from rewriter.base.diagnostics import OptionError, listed, suggestion
 from rewriter.data import batches
-from rewriter.io import loading, saving, tensors
+from rewriter.io import loading, saving
 from rewriter.lang.given import paths
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
 from rewriter.training import checkpoints, graphs
+from rewriter.training.accumulation import Accumulator
 from rewriter.training.runtime import Bank, Buffers, Runtime, Session, Wiring
 from rewriter.training.schedule import Schedule, whole_number
 
 Batch = Mapping[str, Any]
 Arrays = dict[str, np.ndarray]
+
+_NO_LABEL = "all its labels are ignored or have the weight 0, so there is nothing to learn"
+_MOST_BATCHES = 1 << 32
 
 
 class Outcome(NamedTuple):
@@ -37,7 +39,9 @@ class Outcome(NamedTuple):
     loss: float
     outputs: Arrays
     skipped: str | None
-    """Why the batch changed nothing, if so."""
+    """Why the batch changed nothing, if that deserves a warning."""
+    terms: float | None = None
+    """What the mean of a bundled loss divided by: the elements, or the weights of the labels that count."""
 
 
 class Part(NamedTuple):
@@ -84,8 +88,8 @@ class Learner:
         self._graph = graph = graphs.gradient_graph(self.model, self.options)
         self._weights = {name: name for name in graph.report.wrt}
         start = {name: graph.start.pop(name) for name in self._weights}
-        zeros = {name: tensors.filled(tensor.shape, tensor.dtype) for name, tensor in start.items()}
-        self._sum, self._fresh = Bank(runtime, zeros), Bank(runtime, zeros)
+        self.accumulator = Accumulator(runtime, start)
+        self._sum = self.accumulator.sum
         self._update = update = graphs.update_graph(self._sum.kinds, self.options)
         self._rate_type = update.start.pop(update.report.rate_input or "").dtype.numpy()
         self._slots = {name: name for name in update.start}
@@ -96,10 +100,11 @@ class Learner:
         self.statistics, self.sums = Part(self._statistics, self._statistics.kinds), Part(self._sum, self._weights)
         self.inputs = graph.inputs
         """What a batch gives."""
+        self.knows_terms, self.moves_statistics = bool(graph.terms), graph.moves_statistics
         self.lr = float(update.report.learning_rate or 0)
         self.steps = self.batches = self.skipped = 0
-        self.pending = 0
-        """The batches in the sum of gradients."""
+        self.idle = 0
+        """The batches since the last update in which no label counted."""
         self.progress: dict[str, Any] = {}
         """Where `rewriter train` is in its data."""
         self.reader: checkpoints.Reader | None = None
@@ -119,32 +124,36 @@ class Learner:
     @property
     def is_due(self) -> bool:
         """Whether the sum has all the batches of an update."""
-        return self.pending >= self.accumulate
+        return self.accumulator.batches + self.idle >= self.accumulate
 
-    def backward(self, batch: Batch, with_outputs: bool = False) -> Outcome:
-        fetch = list(dict.fromkeys([self._loss, *(self._graph.outputs if with_outputs else ())]))
-        target = self._unused.current()
-        witness, *results = self._run_backward(batch, target, [self._graph.witness, *fetch])
-        loss, outputs = float(results[0].sum(dtype=np.float64)), dict(zip(fetch, results))
+    def backward(self, batch: Batch, with_outputs: bool = False, copies: int = 1) -> Outcome:
+        """A batch that holds each of its rows in several `copies` weighs as if it held them once."""
+        graph, target = self._graph, self.accumulator.unused.current()
+        shown = [self._loss, *(graph.outputs if with_outputs else ())]
+        results = self._run_backward(batch, target, [graph.witness, graph.terms, *shown])
+        outcome = self._outcome(graph, results, shown)
         self.batches += 1
-        if not (np.isfinite(results[0]).all() and math.isfinite(witness)):
-            self.skipped += 1
-            return Outcome(loss, outputs, self._why_skipped(batch, results[0], target))
-        if self.pending:
-            reads = [self._numbered("a", self._sum.current()), self._numbered("b", target)]
-            self._adder.run({}, reads, [self._numbered("result", self._sum.spare())])
-            self._sum.flip()
-        self._statistics.flip()
-        self.pending += 1
-        return Outcome(loss, outputs, None)
+        if outcome.terms == 0:  # as a part of a larger batch it would do no harm
+            self.idle += 1
+            if self.accumulator.batches or not self.is_due:
+                return outcome
+        elif np.isfinite(results[self._loss]).all() and math.isfinite(results[graph.witness]):
+            self.accumulator.add((outcome.terms or 1) / copies)
+            self._statistics.flip()
+            return outcome
+        self.skipped += 1
+        cause = _NO_LABEL if outcome.terms == 0 else self._why_skipped(batch, results[self._loss], target)
+        return outcome._replace(skipped=f"batch {self.batches} was skipped and changed nothing: {cause}")
+
+    def _outcome(self, graph: graphs.Graph, results: Arrays, shown: Iterable[str]) -> Outcome:
+        loss, terms = results[self._loss].sum(dtype=np.float64), float(results[graph.terms]) if graph.terms else None
+        return Outcome(float(loss), {name: results[name] for name in shown}, None, terms)
 
     def update(self, *, mean: bool = True, keep: bool = False) -> None:
-        if not self.pending:
+        self.idle = 0
+        if not self.accumulator.batches:
             return
-        gradients, report = self._sum.current(), self._update.report
-        if mean and self.pending > 1:
-            gradients, factor = self._sum.spare(), {"factor": np.array(1 / self.pending)}
-            self._scaler.run(factor, [self._numbered("a", self._sum.current())], [self._numbered("result", gradients)])
+        gradients, report = self.accumulator.mean() if mean else self._sum.current(), self._update.report
         rate = np.array(self.lr * self.schedule.factor(self.steps), self._rate_type)
         now, spare = self._trained.current(), self._trained.spare()
         reads = [Wiring(now, self._weights), Wiring(now, self._slots), Wiring(gradients, self._gradient_inputs)]
@@ -152,18 +161,20 @@ class Learner:
         for name in self._constant_slots:
             spare[name].update_inplace(now[name].numpy())
         self._trained.flip()
-        self.steps, self.pending = self.steps + 1, self.pending * keep
+        self.steps += 1
+        if not keep:
+            self.discard()
 
     def discard(self) -> None:
-        self.pending = 0
+        self.idle = 0
+        self.accumulator.reset()
 
-    def _run_backward(self, batch: Batch, target: Buffers, fetch: list[str]) -> list[np.ndarray]:
-        feed, statistics = batches.checked(self._graph.inputs, batch), self._statistics
-        # Each batch has a seed of its own, so a resumed run draws the same Dropout masks as an unbroken one.
-        onnxruntime.set_seed(zlib.crc32(f"{self.options.seed or 0} {self.batches}".encode()))
+    def _run_backward(self, batch: Batch, target: Buffers, fetch: list[str]) -> Arrays:
+        feed, statistics = _feed(self._graph, batch, self.batches), self._statistics
+        fetch = list(dict.fromkeys(filter(None, fetch)))
         reads = [Wiring(self._trained.current(), self._weights), Wiring(statistics.current(), self._statistic_inputs)]
         writes = [Wiring(target, self._gradient_outputs), Wiring(statistics.spare(), self._statistic_outputs)]
-        return self._backward.run(feed, reads, writes, fetch)
+        return dict(zip(fetch, self._backward.run(feed, reads, writes, fetch)))
 
     def _why_skipped(self, batch: Batch, loss: np.ndarray, gradients: Buffers) -> str:
         def spoilt(arrays: Iterable[tuple[str, Any]]) -> str:
@@ -171,6 +182,9 @@ class Learner:
                 return listed([name for name, array in arrays if not np.isfinite(np.square(array).sum())])
 
         feed = batches.checked(self._graph.inputs, batch)
+        ignored = ((feed[spec.name], b.also) for spec in self.inputs for b in spec.bounds if b.also is not None)
+        if any((labels == label).all() for labels, label in ignored):
+            return _NO_LABEL
         if not np.isfinite(loss).all():
             cause = f"its loss is {loss.sum()}, which is not finite"
         elif names := spoilt((name, buffer.numpy()) for name, buffer in gradients.items()):
@@ -179,21 +193,22 @@ class Learner:
             cause = "it makes a running statistic not finite"
         names = listed([name for name, array in feed.items() if not np.isfinite(array).all()])
         hint = f"there is NaN or inf in {names}" if names else "if this goes on, lower --lr or use --clip-norm"
-        return f"batch {self.batches} was skipped and changed nothing: {cause}; {hint}"
+        return f"{cause}; {hint}"
 
     # ---- Asking
 
     def gradients(self, batch: Batch) -> Arrays:
-        self._run_backward(batch, self._unused.current(), [])
-        return {name: self._unused.array(name) for name in self._weights}
+        unused = self.accumulator.unused
+        self._run_backward(batch, unused.current(), [])
+        return {name: unused.array(name) for name in self._weights}
 
     def trial_loss(self, batch: Batch) -> float:
         """The loss that `step` would find. Nothing is changed."""
-        (loss,) = self._run_backward(batch, self._unused.current(), [self._loss])
-        return float(loss.sum(dtype=np.float64))
+        results = self._run_backward(batch, self.accumulator.unused.current(), [self._loss])
+        return float(results[self._loss].sum(dtype=np.float64))
 
     def accumulated(self) -> Arrays:
-        if self.pending:
+        if self.accumulator.batches:
             return self.sums.arrays()
         return {name: np.zeros(kind.shape, kind.dtype.numpy()) for name, kind in self._sum.kinds.items()}  # type: ignore
 
@@ -202,21 +217,31 @@ class Learner:
 
     def predict(self, batch: Batch) -> Arrays:
         labels = self.report.added_inputs
-        return self._forward(batch, not labels or (isinstance(batch, Mapping) and any(n in batch for n in labels)))
+        with_loss = not labels or (isinstance(batch, Mapping) and any(name in batch for name in labels))
+        return self._forward(batch, with_loss, self._evaluator(with_loss)[0].outputs)
 
-    def _forward(self, batch: Batch, with_loss: bool, fetch: list[str] | None = None) -> Arrays:
+    def validate(self, batch: Batch, number: int) -> Outcome:
+        """The loss and the other outputs in eval mode. Batches of different numbers have different draws."""
+        graph, _ = self._evaluator(True)
+        results = self._forward(batch, True, [*graph.outputs, *filter(None, [graph.terms])], number)
+        return self._outcome(graph, results, (name for name in graph.outputs if name != self._loss))
+
+    def _evaluator(self, with_loss: bool) -> tuple[graphs.Graph, Session]:
         if with_loss not in self._evaluators:
             state = [*self._weights, *self._statistics.kinds]
             graph = graphs.evaluation_graph(self.model, self.options, state, with_loss)
             graph.start = dict.fromkeys(graph.start)
             self._evaluators[with_loss] = graph, Session(self._runtime, graph.model)
-        graph, session = self._evaluators[with_loss]
+        return self._evaluators[with_loss]
+
+    def _forward(self, batch: Batch, with_loss: bool, fetch: list[str], number: int = 0) -> Arrays:
+        graph, session = self._evaluator(with_loss)
         reads = [
             Wiring(bank.current(), {name: name for name in names if name in graph.start})
             for bank, names in ((self._trained, self._weights), (self._statistics, self._statistic_inputs))
         ]
-        fetch = fetch or graph.outputs
-        return dict(zip(fetch, session.run(batches.checked(graph.inputs, batch), reads, (), fetch)))
+        feed = _feed(graph, batch, self.batches + number * _MOST_BATCHES)
+        return dict(zip(fetch, session.run(feed, reads, (), fetch)))
 
     # ---- State
 
@@ -241,18 +266,15 @@ class Learner:
             changes.append((bank, name, ir.Tensor(array.copy())))
         for bank, name, tensor in changes:
             bank.put(name, tensor)
-        self.pending = self.pending if gradients is None else 1
+        if gradients is not None:
+            self.idle = 0
+            self.accumulator.reset(1)
 
     # ---- Which buffer each input and output uses
 
     @property
     def _loss(self) -> str:
         return self.report.loss or ""
-
-    @property
-    def _unused(self) -> Bank:
-        """Where a gradient can go without harm to the sum."""
-        return self._fresh if self.pending else self._sum
 
     @functools.cached_property
     def _gradient_outputs(self) -> dict[str, str]:
@@ -278,13 +300,6 @@ class Learner:
     def _constant_slots(self) -> list[str]:
         return [name for name in self._slots if name not in self._update.report.updates]
 
-    @functools.cached_property
-    def _adder(self) -> Session:
-        return Session(self._runtime, graphs.sum_graph(self._sum.kinds, scaled=False))
 
-    @functools.cached_property
-    def _scaler(self) -> Session:
-        return Session(self._runtime, graphs.sum_graph(self._sum.kinds, scaled=True))
-
-    def _numbered(self, prefix: str, buffers: Buffers) -> Wiring:
-        return Wiring(buffers, {f"{prefix}{index}": name for index, name in enumerate(self._weights)})
+def _feed(graph: graphs.Graph, batch: Batch, step: int) -> Arrays:
+    return batches.checked(graph.inputs, batch) | ({graph.step: np.array(step, np.int64)} if graph.step else {})

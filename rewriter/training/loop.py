@@ -15,9 +15,9 @@ from rewriter.base.diagnostics import RunError, counted, listed
 from rewriter.data import datasets
 from rewriter.data.datasets import Dataset
 from rewriter.io import loading
-from rewriter.training import curves, custody, divergence, signals, storage
+from rewriter.training import curves, custody, divergence, means, signals, storage
 from rewriter.training.curves import Epoch
-from rewriter.training.learner import Learner
+from rewriter.training.learner import Learner, Outcome
 from rewriter.training.plan import Course, Plan, Say, check_files, open_learner
 from rewriter.training.schedule import Schedule
 
@@ -32,10 +32,21 @@ class Position:
 
     history: list[Epoch] = field(default_factory=list)
     batches: int = 0
-    """This and the next three are of the present epoch."""
+    """This and the rest are of the present epoch."""
     loss_sum: float = 0.0
     rows: int = 0
     skipped: int = 0
+    weight: float | None = None
+    """What divides `loss_sum`. An earlier release did not save it, and divided by `rows`."""
+
+    def add(self, outcome: Outcome, piece: means.Piece) -> None:
+        (part := means.Mean()).add(outcome, piece)
+        if not part.weight:
+            return
+        rows = len(piece.rows) // piece.copies
+        if self.weight is None:
+            self.loss_sum, self.weight = (number * part.weight / rows for number in (self.loss_sum, self.rows))
+        self.loss_sum, self.weight, self.rows = self.loss_sum + part.total, self.weight + part.weight, self.rows + rows
 
 
 def train(plan: Plan, say: Say) -> None:
@@ -67,7 +78,9 @@ class Run:
                 f"not {wanted}; or export the model with a symbolic batch size"
             )
         learner.accumulate = (course.accumulate or 1) * wanted // self.size
-        updates = math.ceil(len(self.data.parts(self.size)) / learner.accumulate)
+        pieces = means.training_pieces(learner, self.data, self.size)
+        self._rows = sum(len(piece.rows) // piece.copies for piece in pieces)
+        updates = math.ceil(math.ceil(self._rows / self.size) / learner.accumulate)
         learner.schedule = Schedule(course.warmup or 0, course.decay, updates * self.epochs)
         self.digest, saved = self.data.digest(), learner.progress
         if saved.get("data", self.digest) != self.digest:
@@ -87,7 +100,7 @@ class Run:
         found = datasets.read_for(inputs, self.plan.data, course.label, course.decimal, encoding=course.encoding)
         if isinstance(course.validation, str):
             held_out = datasets.read_for(
-                inputs, course.validation, course.label, course.decimal, found.classes, course.encoding
+                inputs, course.validation, course.label, course.decimal, found.classes, course.encoding, may_be_short=True
             )
             if found.layout and held_out.layout and found.layout != held_out.layout:
                 raise RunError(
@@ -120,7 +133,7 @@ class Run:
         if plan.plot:
             curves.plot(history, plan.plot)
         if skipped := sum(entry.skipped for entry in history):
-            self.say("warning", f"in all, {skipped:,} of the batches were skipped, since they were not finite")
+            self.say("warning", f"in all, {skipped:,} of the batches were skipped, since they were not finite or had no label")
         self.say("wrote", ", ".join(filter(None, [plan.output, plan.checkpoint, plan.log, plan.plot])))
 
     def _keep_old_run(self) -> None:
@@ -149,7 +162,7 @@ class Run:
         return diverged
 
     def _introduce(self) -> None:
-        learner, position, left = self.learner, self.position, self.data.rows % self.size
+        learner, position, left = self.learner, self.position, self.data.rows - self._rows
         for warning in learner.report.warnings:
             self.say("warning", warning)
         self.say("", str(dataclasses.replace(learner.report, added_inputs=[])))
@@ -160,7 +173,7 @@ class Run:
         )
         for note in dict.fromkeys([*self.data.notes, *(self.held_out.notes if self.held_out else ())]):
             self.say("note", note)
-        if self.data.fixed and left:
+        if left:
             self.say("note", f"the model's batch size is fixed, so each epoch leaves out {counted(left, 'row')}")
         self.say("schedule", f"{counted(self.epochs, 'epoch')}, seed {self.seed}, rate: {learner.schedule}")
         if learner.reader is not None:
@@ -169,7 +182,9 @@ class Run:
 
     def _epoch(self, interrupted: threading.Event) -> None:
         learner, position, number = self.learner, self.position, len(self.position.history) + 1
-        parts = self.data.parts(self.size, datasets.shuffled(self.data.rows, self.seed, number))
+        parts = means.training_pieces(
+            learner, self.data, self.size, datasets.shuffled(self.data.rows, self.seed, number)
+        )
         with progress.meter(f"epoch {number}/{self.epochs}", len(parts), "batch") as advance:
             advance(position.batches)
             for part in parts[position.batches :]:
@@ -184,13 +199,13 @@ class Run:
             self._warn_if_diverged()
             raise RunError(
                 f"no batch of epoch {number} had a finite loss and gradient, so nothing is exported; "
-                "look for NaN in the data, or start anew with a lower --lr"
+                "look for NaN in the data and for labels that are all ignored, or start anew with a lower --lr"
             )
         learner.update()
         rate = learner.lr * learner.schedule.factor(max(learner.steps - 1, 0))
         held = self._validate() if self.held_out else (None, None)
         entry = Epoch(
-            number, learner.steps, position.loss_sum / position.rows, held[0], held[1], rate, position.skipped
+            number, learner.steps, position.loss_sum / (position.weight or position.rows), held[0], held[1], rate, position.skipped
         )
         position.history.append(entry)
         self.position = Position(position.history)
@@ -199,16 +214,15 @@ class Run:
         texts = [f"loss {entry.loss:#.5g}", _validation_text(*held), f"{entry.skipped} skipped" * bool(entry.skipped)]
         self.say(f"epoch {number}", ", ".join(filter(None, texts)))
 
-    def _step(self, part: np.ndarray) -> None:
-        position = self.position
-        loss, _, skipped = self.learner.step(self.data.batch(part))
+    def _step(self, piece: means.Piece) -> None:
+        position, outcome = self.position, means.learn(self.learner, self.data, piece)
         position.batches += 1
-        if not skipped:
-            position.loss_sum, position.rows = position.loss_sum + loss * len(part), position.rows + len(part)
+        if not outcome.skipped:
+            position.add(outcome, piece)
             return
         position.skipped, self._warnings = position.skipped + 1, self._warnings + 1
         if self._warnings <= _MOST_WARNINGS:
-            self.say("warning", skipped)
+            self.say("warning", outcome.skipped)
 
     def _save(self) -> None:
         """Weights that are not finite cannot be trained on, so they never replace those in the checkpoint."""
@@ -224,15 +238,13 @@ class Run:
 
     def _validate(self) -> tuple[float, float | None]:
         assert self.held_out is not None
-        learner, total, rows, hits = self.learner, 0.0, 0, []
-        for part in self.held_out.parts(self.size):
-            outputs = learner.predict(batch := self.held_out.batch(part))
-            loss = float(outputs.pop(learner.report.loss or "").sum(dtype=np.float64))
-            if math.isfinite(loss):
-                total, rows = total + loss * len(part), rows + len(part)
-            hits.append(self._hits(batch, outputs))
-        judged = np.concatenate(hits)
-        return total / rows if rows else math.nan, float(judged.mean()) if judged.size else None
+        loss, hits, judged = means.Mean(), 0.0, 0.0
+        for number, piece in enumerate(means.pieces(self.held_out, self.size)):
+            outcome = self.learner.validate(batch := self.held_out.batch(piece.rows), number)
+            loss.add(outcome, piece)
+            right = self._hits(batch, outcome.outputs)
+            hits, judged = hits + int(right.sum()) / piece.copies, judged + right.size / piece.copies
+        return loss.value, hits / judged if judged else None
 
     def _hits(self, batch: datasets.Arrays, outputs: datasets.Arrays) -> np.ndarray:
         """Whether each row's highest score is at its label, where the model has just one row of scores for each."""

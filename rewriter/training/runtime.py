@@ -112,6 +112,10 @@ class Bank:
     def flip(self) -> None:
         self._sets.reverse()
 
+    def take_spare(self, other: Bank) -> None:
+        """The spare buffers of a bank of the same kinds become the current ones here, in exchange for those."""
+        self._sets[0], other._sets[1], self._start = other.spare(), self._sets[0], {}
+
     def tensor(self, name: str) -> Any:
         """It may share its memory with a buffer, so it holds only until the next run."""
         return self._start[name] if self._sets[0] is None else ir.Tensor(self._sets[0][name].numpy())

@@ -12,9 +12,9 @@ from rewriter.ir import facts
 from rewriter.lang import given
 from rewriter.pipeline.options import Options
 from rewriter.training import checkpoints, export
-from rewriter.training.learner import Learner
+from rewriter.training.learner import Learner, Part
 
-_RESTORED = ("lr", "steps", "batches", "pending", "skipped", "progress", "model_name")
+_RESTORED = ("lr", "steps", "batches", "skipped", "progress", "model_name")
 """Members of a learner that a checkpoint's settings hold under the same names."""
 
 
@@ -35,13 +35,21 @@ def _model_state(learner: Learner) -> dict[str, Any]:
     return learner.weights.tensors() | learner.statistics.tensors()
 
 
+def _mean_gradient(learner: Learner) -> Part:
+    return Part(learner.accumulator.weighted, learner.weights.names)
+
+
 def export_model(learner: Learner, path: files.PathLike) -> None:
     keep = [*learner.sources, *([learner.reader.path] if learner.reader else [])]
     export.export(learner.model, _model_state(learner), path, learner.options.rules, "the trainer", keep=keep)
 
 
 def save(learner: Learner, path: files.PathLike) -> None:
+    gathered = learner.accumulator
     settings = {
+        "pending": gathered.batches,
+        "pending_weight": gathered.weight,
+        "idle": learner.idle,
         "options": settings_of(learner.options),
         "schedule": dataclasses.asdict(learner.schedule),
         **{key: getattr(learner, key) for key in ("accumulate", *_RESTORED)},
@@ -50,8 +58,9 @@ def save(learner: Learner, path: files.PathLike) -> None:
         settings,
         _model_state(learner),
         learner.slots.tensors(),
-        learner.sums.tensors() if learner.pending else {},
+        learner.sums.tensors() if gathered.batches else {},
         checkpoints.pack(learner.model),
+        _mean_gradient(learner).tensors() if gathered.is_uneven else {},
     )
     checkpoints.save(checkpoint, path, learner.sources)
     if learner.reader is not None and files.same_file(path, learner.reader.path):
@@ -68,14 +77,21 @@ def saved_keywords(reader: checkpoints.Reader) -> dict[str, Any]:
 
 
 def restore(learner: Learner, reader: checkpoints.Reader) -> None:
-    saved = reader.checkpoint
-    for key in _RESTORED:
+    saved, gathered = reader.checkpoint, learner.accumulator
+    for key in (*_RESTORED, "pending"):
         if key not in saved.settings:
             raise StateError(f"the settings in the checkpoint {reader.path} are incomplete: they lack {key!r}")
+    for key in _RESTORED:
         setattr(learner, key, saved.settings[key])
-    groups = [(learner.weights, saved.state), (learner.statistics, saved.state), (learner.slots, saved.optimizer)]
-    if learner.pending:
+    # An earlier release saved neither of the last two, and kept fewer statistics.
+    gathered.batches, gathered.is_uneven = saved.settings["pending"], bool(saved.mean_gradient)
+    gathered.weight, learner.idle = saved.settings.get("pending_weight"), saved.settings.get("idle", 0)
+    statistics = Part(learner.statistics.bank, [name for name in learner.statistics.names if name in saved.state])
+    groups = [(learner.weights, saved.state), (statistics, saved.state), (learner.slots, saved.optimizer)]
+    if gathered.batches:
         groups.append((learner.sums, saved.gradient))
+    if gathered.is_uneven:
+        groups.append((_mean_gradient(learner), saved.mean_gradient))
     for (bank, names), stored in groups:
         for name in names:
             if name not in stored or facts.of_tensor(stored[name], False) != bank.kinds[name]:

@@ -1,0 +1,62 @@
+"""Puts an exported model into eval mode, at its own opset, so that it predicts what a trainer does."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from rewriter.engine import functions, worklist
+from rewriter.engine.passes import Pass
+from rewriter.engine.state import Engine
+from rewriter.ir import ordering
+from rewriter.ir.program import all_nodes
+from rewriter.lang.library import Library
+from rewriter.pipeline import opening
+from rewriter.pipeline.job import new_engine
+from rewriter.pipeline.options import Options
+from rewriter.transforms.phases import PREPARE
+
+_RULES = ("dropout_eval", "batch_norm_eval", "bernoulli_as_specified")
+
+
+def switch(model: ir.Model) -> None:
+    """A model that is in eval mode already keeps its nodes and its functions."""
+    engine, pass_ = _open(model)
+    if not (_has_candidates(pass_, model.graph) or _has_inner_candidates(pass_, model)):
+        return
+    if _has_inner_candidates(pass_, model):  # a function's mode may come from its caller
+        trial = _open(model.clone())
+        _inline(trial[0])
+        if not _run(*trial):
+            return
+        _inline(engine)
+    _run(engine, pass_)
+
+
+def _open(model: ir.Model) -> tuple[Engine, Pass]:
+    engine = new_engine(model, Library(()).only(lambda rule: rule.name in _RULES), Options(mode="eval"), least=0)
+    return engine, engine.under(PREPARE)
+
+
+def _has_candidates(pass_: Pass, graph: ir.Graph) -> bool:
+    return any(map(pass_.candidates, all_nodes(graph)))
+
+
+def _has_inner_candidates(pass_: Pass, model: ir.Model) -> bool:
+    return any(_has_candidates(pass_, function.graph) for function in model.functions.values())
+
+
+def _inline(engine: Engine) -> None:
+    graph = engine.program.graph
+    functions.inline(engine, ordering.inner_first(graph), everything=False)
+    ordering.settle(engine.program, graph)
+    engine.program.model.functions.clear()
+
+
+def _run(engine: Engine, pass_: Pass) -> bool:
+    """Whether a node was switched."""
+    program, before = engine.program, len(engine.trace)
+    opening.infer(program)
+    worklist.run(engine, pass_)
+    if fired := len(engine.trace) > before:
+        ordering.settle(program, program.graph)
+    return fired
