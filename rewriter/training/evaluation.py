@@ -55,8 +55,12 @@ def _inline(engine: Engine) -> None:
 def _run(engine: Engine, pass_: Pass) -> bool:
     """Whether a node was switched."""
     program, before = engine.program, len(engine.trace)
+    read = [value for value in program.graph.initializers.values() if value.uses()]
     opening.infer(program)
     worklist.run(engine, pass_)
     if fired := len(engine.trace) > before:
         ordering.settle(program, program.graph)
+        for value in read:  # such as a Dropout's ratio; runtimes warn of an initializer that nothing reads
+            if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+                del program.graph.initializers[value.name or ""]
     return fired

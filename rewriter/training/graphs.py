@@ -130,7 +130,9 @@ def _finished(job: Job, state: list[ir.Value], witness: ir.Value | None = None) 
     inputs = [describe(job, value, bounds.get(value, ())) for value in data]
     optimization.take_stored(model, [spec.name for spec in inputs])
     tensors = [value.name or "" for value in model.graph.outputs[:outputs] if not facts.declared(value).containers]
-    return Graph(model, job.report, start, inputs, list(dict.fromkeys([*tensors, *job.exposed])), name, terms, step_name)
+    return Graph(
+        model, job.report, start, inputs, list(dict.fromkeys([*tensors, *job.exposed])), name, terms, step_name
+    )
 
 
 def _add_terms(job: Job) -> str:

@@ -100,7 +100,13 @@ class Run:
         found = datasets.read_for(inputs, self.plan.data, course.label, course.decimal, encoding=course.encoding)
         if isinstance(course.validation, str):
             held_out = datasets.read_for(
-                inputs, course.validation, course.label, course.decimal, found.classes, course.encoding, may_be_short=True
+                inputs,
+                course.validation,
+                course.label,
+                course.decimal,
+                found.classes,
+                course.encoding,
+                may_be_short=True,
             )
             if found.layout and held_out.layout and found.layout != held_out.layout:
                 raise RunError(
@@ -133,7 +139,10 @@ class Run:
         if plan.plot:
             curves.plot(history, plan.plot)
         if skipped := sum(entry.skipped for entry in history):
-            self.say("warning", f"in all, {skipped:,} of the batches were skipped, since they were not finite or had no label")
+            self.say(
+                "warning",
+                f"in all, {skipped:,} of the batches were skipped, since they were not finite or had no label",
+            )
         self.say("wrote", ", ".join(filter(None, [plan.output, plan.checkpoint, plan.log, plan.plot])))
 
     def _keep_old_run(self) -> None:
@@ -205,7 +214,13 @@ class Run:
         rate = learner.lr * learner.schedule.factor(max(learner.steps - 1, 0))
         held = self._validate() if self.held_out else (None, None)
         entry = Epoch(
-            number, learner.steps, position.loss_sum / (position.weight or position.rows), held[0], held[1], rate, position.skipped
+            number,
+            learner.steps,
+            position.loss_sum / (position.weight or position.rows),
+            held[0],
+            held[1],
+            rate,
+            position.skipped,
         )
         position.history.append(entry)
         self.position = Position(position.history)
