@@ -39,7 +39,7 @@ class Accumulator:
             if self.is_uneven or earlier != self.batches * weight:
                 source, count = (self.weighted, 1) if self.is_uneven else (self.sum, self.batches)
                 self._blend(source.current(), earlier / total / count, fresh, weight / total)
-                self.weighted.take_spare(self.sum)
+                self.weighted.trade_current(self.sum)
                 self.is_uneven = True
             self._run(self._adder, {}, self.sum.current(), fresh)
             self.sum.flip()

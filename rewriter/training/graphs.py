@@ -27,7 +27,6 @@ from rewriter.pipeline.report import Report
 from rewriter.training.inputs import describe, find_bounds
 
 _IR_VERSION = 8
-_HOLDING = ("batch_norm_frozen", "batch_norm_one_value")
 
 
 @dataclass
@@ -70,10 +69,13 @@ def gradient_graph(model: ir.Model, options: Options) -> Graph:
 
 def _keep_held_statistics(job: Job) -> None:
     """Those of a layer that is held in eval mode stay part of the state, for which a checkpoint may have values."""
-    if any(firing.name in _HOLDING for firing in job.engine.trace):
-        for value, what in job.stored.others.items():
-            if what == weights.STATISTIC and value.is_initializer():
-                job.program.updates.setdefault(value, value)
+    running = [value for value, what in job.stored.others.items() if what == weights.STATISTIC]
+    fired = {firing.name for firing in job.engine.trace}
+    if "batch_norm_one_value" in fired or (
+        "batch_norm_statistics" in fired and job.program.frozen.intersection(running)
+    ):
+        for value in filter(ir.Value.is_initializer, running):
+            job.program.updates.setdefault(value, value)
 
 
 def _check_weights(job: Job) -> None:

@@ -112,9 +112,14 @@ class Bank:
     def flip(self) -> None:
         self._sets.reverse()
 
-    def take_spare(self, other: Bank) -> None:
-        """The spare buffers of a bank of the same kinds become the current ones here, in exchange for those."""
-        self._sets[0], other._sets[1], self._start = other.spare(), self._sets[0], {}
+    def trade_spare(self, buffers: Buffers) -> Buffers:
+        """Hand out the spare buffers, and keep these of the same kinds in their place."""
+        spare, self._sets[1] = self.spare(), buffers
+        return spare
+
+    def trade_current(self, other: Bank) -> None:
+        """The spare buffers of another bank become the current ones here, in exchange for those."""
+        self._sets[0] = other.trade_spare(self.current())
 
     def tensor(self, name: str) -> Any:
         """It may share its memory with a buffer, so it holds only until the next run."""

@@ -19,8 +19,9 @@ from rewriter.training.learner import Arrays, Batch, Learner, Outcome
 class Trainer:
     """Trains a model, which is left unchanged, on onnxruntime. Other keywords are those of `rewriter.apply`.
 
-    `step` updates the weights after every `accumulate` batches, by their mean gradient. The rate rises over `warmup`
-    updates and, with a `decay` of "linear" or "cosine", falls to zero at `total_steps`.
+    `step` updates the weights after every `accumulate` batches, by their mean gradient; for a bundled loss, that is the
+    gradient of one large batch. The rate rises over `warmup` updates and, with a `decay` of "linear" or "cosine", falls
+    to zero at `total_steps`.
 
     Several threads may share one: its calls take turns.
     """
@@ -136,7 +137,7 @@ class Trainer:
 
     @property
     def skipped(self) -> int:
-        """The number of batches that changed nothing because their loss or gradient was not finite."""
+        """The number of batches that changed nothing because they were not finite, or no label counted."""
         return self._learner.skipped
 
     def weights(self) -> Arrays:
@@ -165,7 +166,7 @@ class Trainer:
     # ---- Files
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the original model with the trained weights and running statistics. Adapters are merged."""
+        """Write the original model in eval mode, with the trained weights and statistics. Adapters are merged."""
         with self._lock:
             storage.export_model(self._learner, path)
 

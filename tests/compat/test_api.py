@@ -185,6 +185,19 @@ def test_batch_normalization_keeps_its_mode(tmp_path, outputs, mode):
     assert module.eval()(x, target) == pytest.approx(np.mean((y - target) ** 2), rel=1e-5)
 
 
+def test_a_batch_of_one_row_is_normalised_as_onnxruntime_does(tmp_path):
+    text = """g (float[n,4] x) => (float[n,3] y) {
+        z = MatMul(x, w)
+        y, m, v = BatchNormalization <training_mode=1> (z, scale, shift, mean, var)
+    }"""
+    model = network(text, w=(4, 3), scale=(3,), shift=(3,), mean=(3,), var=(3,))
+    generate(compat, tmp_path, model, LossType.MSELoss, OptimType.SGD)
+    state, module, _ = opened(compat, tmp_path)
+    before = weights_of(state)
+    assert module(X[:1], T[:1]) == pytest.approx(np.mean((before["shift"] - T[:1]) ** 2), rel=1e-3)
+    np.testing.assert_allclose(state.parameters["var"].data, 0.9 * before["var"], rtol=1e-6)
+
+
 def test_dropout_is_on_only_in_training(tmp_path):
     text = """g (float[n,4] x) => (float[n,3] y) {
         half = Constant <value=float {0.5}> ()

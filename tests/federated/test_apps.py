@@ -84,6 +84,21 @@ def test_a_fixed_batch_size_learns_what_a_symbolic_one_does(network):
     np.testing.assert_allclose(*tuned, rtol=1e-5)
 
 
+@pytest.mark.parametrize("rows", ["n", 4])
+def test_a_round_in_uneven_batches_is_one_large_batch(network, tmp_path, rows):
+    torch = pytest.importorskip("torch")
+    x, labels = normal(11, 4), np.array([0, -100, 2, 1, -100, -100, 0, 2, -100, 1, 1])
+    np.savez(tmp_path / "good.npz", x=x, labels=labels)
+    onnx.save(model(TEXT.replace("[n,", f"[{rows},"), body=normal(4, 4), head=normal(4, 3)), network.config["model"])
+    network.config |= {"batch-size": 4, "accumulate": 3, "optimizer": "sgd", "lr": 1.0, "freeze": "body"}
+    assert network.run() == []
+    head = torch.tensor(normal(4, 3), requires_grad=True)
+    (loss := torch.nn.functional.cross_entropy(torch.tensor(x @ normal(4, 4)) @ head, torch.tensor(labels))).backward()
+    reply = network.replies[0].content
+    assert reply["metrics"]["loss"] == pytest.approx(loss.item(), rel=1e-6)
+    np.testing.assert_allclose(reply["arrays"]["head"].numpy(), (head - head.grad).detach(), atol=1e-5)
+
+
 def give_tables(network, folder, *tables):
     network.nodes = {}
     for number, (header, *words) in enumerate(tables, 2):

@@ -133,7 +133,10 @@ def test_bernoulli_gives_one_with_its_probability(tmp_path):
 
 def test_multinomial_follows_the_softmax():
     scores = np.float32([[0, 1, -np.inf, 2], [1, 0, 0, -np.inf]])
-    text = "g (float[2, 4] x) => (float[2, 4] y, int32[2, 20000] c) { y = Mul(x, w) c = Multinomial<sample_size = 20000>(s) }"
+    text = """g (float[2, 4] x) => (float[2, 4] y, int32[2, 20000] c) {
+        y = Mul(x, w)
+        c = Multinomial<sample_size = 20000>(s)
+    }"""
     source = model(text, w=normal(4), s=scores)
     classes = learning(source, wrt="w").backward({"x": normal(2, 4), "labels": normal(2, 4)})["c"]
     shares = [np.bincount(row, minlength=4) / 20000 for row in classes]
