@@ -19,6 +19,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(parsed: argparse.Namespace) -> None:
+    from rewriter.training.evaluation import SWITCHED
     from rewriter.training.export import export_file
 
     output = parsed.output or beside(parsed.model, ".tuned.onnx")
@@ -29,4 +30,6 @@ def run(parsed: argparse.Namespace) -> None:
     for label, names in rows.items():
         if names:
             print(f"{label + ':':12}{counted(len(names), 'tensor')}: {listed(names, 3)}")
+    if done.switched:
+        print(f"{'note:':12}{SWITCHED}")
     print(f"{'wrote:':12}{output}")

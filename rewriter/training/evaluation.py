@@ -15,21 +15,24 @@ from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.options import Options
 from rewriter.transforms.phases import PREPARE
 
-_RULES = ("dropout_eval", "batch_norm_eval", "bernoulli_as_specified")
+_MODES = {"dropout_eval", "batch_norm_eval"}
+_RULES = {*_MODES, "bernoulli_as_specified"}
+SWITCHED = "the model was in train mode; the exported one is in eval mode, with no Dropout and with running statistics"
 
 
-def switch(model: ir.Model) -> None:
-    """A model that is in eval mode already keeps its nodes and its functions."""
+def switch(model: ir.Model) -> bool:
+    """Returns whether it was in train mode. A model with nothing to change keeps its nodes and its functions."""
     engine, pass_ = _open(model)
     if not (_has_candidates(pass_, model.graph) or _has_inner_candidates(pass_, model)):
-        return
+        return False
     if _has_inner_candidates(pass_, model):  # a function's mode may come from its caller
         trial = _open(model.clone())
         _inline(trial[0])
         if not _run(*trial):
-            return
+            return False
         _inline(engine)
     _run(engine, pass_)
+    return any(firing.name in _MODES for firing in engine.trace)
 
 
 def _open(model: ir.Model) -> tuple[Engine, Pass]:

@@ -39,6 +39,8 @@ class Exported:
     """Quantised weights. Rounding would wipe out most of what their adapters learnt, so those stay as nodes."""
     unknown: list[str] = dataclasses.field(default_factory=list)
     """Given tensors that belong neither to the model nor, by their names, to an optimizer."""
+    switched: bool = False
+    """Whether the model had to be taken out of train mode."""
 
 
 def export_file(model: loading.ModelLike, state: files.PathLike, path: files.PathLike) -> Exported:
@@ -106,7 +108,7 @@ def export(
             "by `rewriter apply --no-grad --rules`, and train that one"
         )
     _sweep(program, program.graph)
-    evaluation.switch(program.model)
+    done.switched = evaluation.switch(program.model)
     if not all(value.is_graph_input() for value in program.graph.initializers.values()):
         program.model.ir_version = max(program.model.ir_version, schemas.OVERRIDABLE_FROM)
     saving.save(program.model, path, keep)

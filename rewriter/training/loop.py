@@ -15,7 +15,7 @@ from rewriter.base.diagnostics import RunError, counted, listed
 from rewriter.data import datasets
 from rewriter.data.datasets import Dataset
 from rewriter.io import loading
-from rewriter.training import curves, custody, divergence, means, signals, storage
+from rewriter.training import curves, custody, divergence, evaluation, means, signals, storage
 from rewriter.training.curves import Epoch
 from rewriter.training.learner import Learner, Outcome
 from rewriter.training.plan import Course, Plan, Say, check_files, open_learner
@@ -135,7 +135,8 @@ class Run:
         if not diverged:  # no epoch's loss shows what the last updates did
             self._warn_if_diverged()
         curves.write_log(history, plan.log)
-        storage.export_model(self.learner, plan.output)
+        if storage.export_model(self.learner, plan.output).switched:
+            self.say("note", evaluation.SWITCHED)
         if plan.plot:
             curves.plot(history, plan.plot)
         if skipped := sum(entry.skipped for entry in history):

@@ -39,9 +39,9 @@ def _mean_gradient(learner: Learner) -> Part:
     return Part(learner.accumulator.weighted, learner.weights.names)
 
 
-def export_model(learner: Learner, path: files.PathLike) -> None:
+def export_model(learner: Learner, path: files.PathLike) -> export.Exported:
     keep = [*learner.sources, *([learner.reader.path] if learner.reader else [])]
-    export.export(learner.model, _model_state(learner), path, learner.options.rules, "the trainer", keep=keep)
+    return export.export(learner.model, _model_state(learner), path, learner.options.rules, "the trainer", keep=keep)
 
 
 def save(learner: Learner, path: files.PathLike) -> None:

@@ -37,8 +37,15 @@ def test_the_loss_is_halved_and_the_exported_file_runs(case, epochs, tmp_path):
     flags = [*json.loads((CASES / case / "case.json").read_text())["args"], "--epochs", epochs, "--threads", 1]
     outcome = command("train", source, "--data", tmp_path / "d.npz", "-o", output, *flags)
     assert outcome.status == 0, outcome.err
-    assert run(str(output), given)["loss"].sum() < run(str(source), given)["loss"].sum() / 2
     original, tuned = onnx.load(source), onnx.load(output)
+    # These files are in train mode, and the exported ones in eval mode, whose running statistics lag after a few steps.
+    new = {tensor.name: tensor for tensor in tuned.graph.initializer}
+    for tensor in (in_train_mode := onnx.load(source)).graph.initializer:
+        tensor.CopyFrom(new[tensor.name])
+    assert run(in_train_mode, given)["loss"].sum() < run(original, given)["loss"].sum() / 2
+    trained = rewriter.Trainer.load(tmp_path / "tuned.checkpoint", threads=1)
+    assert run(tuned, given)["loss"].sum() == pytest.approx(trained.evaluate(given), rel=1e-4)
+    assert "eval mode" in outcome.out
     assert (tuned.graph.input, tuned.graph.output) == (original.graph.input, original.graph.output)
     assert [entry.version for entry in tuned.opset_import] == [17]
 
