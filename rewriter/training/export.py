@@ -21,14 +21,14 @@ from rewriter.lang.given import paths, restored
 from rewriter.lang.library import Library
 from rewriter.lang.rulesets import RuleSet
 from rewriter.model import weights
-from rewriter.pipeline import adapters, optimization
+from rewriter.pipeline import adapters, draws, optimization
 from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.passes import APPLY
-from rewriter.training import additions, checkpoints
+from rewriter.training import additions, checkpoints, evaluation
 from rewriter.transforms.phases import ADAPT
 
-_SCALARS = ("learning_rate", "step")
+_SCALARS = ("learning_rate", "step", draws.STEP)
 
 
 @dataclasses.dataclass
@@ -40,6 +40,8 @@ class Exported:
     """Quantised weights. Rounding would wipe out most of what their adapters learnt, so those stay as nodes."""
     unknown: list[str] = dataclasses.field(default_factory=list)
     """Given tensors that belong neither to the model nor, by their names, to an optimizer."""
+    switched: bool = False
+    """Whether the model had to be taken out of train mode."""
     added: list[str] = dataclasses.field(default_factory=list)
     """Tensors that forward rules added. The model is written as those rules leave it."""
     unread: list[str] = dataclasses.field(default_factory=list)
@@ -114,6 +116,7 @@ def export(
         _add_beside(engine, factors, origin)
     placed = {*places, *(stem + suffix for stem in adapted for suffix in adapters.FACTORS)}
     _sweep(program, program.graph)
+    done.switched = evaluation.switch(program.model)
     if not all(value.is_graph_input() for value in program.graph.initializers.values()):
         program.model.ir_version = max(program.model.ir_version, schemas.OVERRIDABLE_FROM)
     rest = {name: tensor for name, tensor in given.items() if name not in placed}
