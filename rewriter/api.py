@@ -96,6 +96,8 @@ class _RewritePass(ir.passes.InPlacePass):
         self.rules = rules
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
+        if not isinstance(model, ir.Model):
+            raise OptionError(f"a pass takes an onnx_ir.Model, not a {type(model).__name__}; use rewriter.rewrite")
         job = rewriting.rewritten(model, Options.of(rules=self.rules).rules)
         for message in job.report.warnings:
             if message.code != "idle-rule":  # in a pipeline, the last round of a pass is meant to be idle

@@ -80,6 +80,7 @@ def rewrite(engine: Engine, match: Match, policy: Policy, yields: bool = False) 
     """
     (rule, node, found), op, program = match, engine.op, engine.program
     higher = _higher_causes(engine, match) if yields and engine.library.given else []
+    detached = len(program.detached)
     exposed, effects = len(program.exposed), (dict(op.notes), dict(program.updates)) if higher else None
     with recorded(engine, rule, node, share=policy.shares) as emitted:
         found.bind_outputs(op)
@@ -87,6 +88,9 @@ def rewrite(engine: Engine, match: Match, policy: Policy, yields: bool = False) 
         result = selection.evaluate(engine, rule, node, rule.replacement, found.bindings)
         given = result if isinstance(result, list) else [result]
         stays = len(program.exposed) > exposed and all(new is old for new, old in zip(given, node.outputs))
+        marks = len(program.exposed) > exposed or len(program.detached) > detached
+        if marks and not stays:
+            _read_a_copy(engine, node, start)
         results = [] if stays else _results(engine, node, result, start)
         # A rule that the model can do without gives way for any node that it emits; another only for its results.
         made = program.emitted[start:] if policy.optional else [value.producer() for value in results if value]
@@ -96,9 +100,26 @@ def rewrite(engine: Engine, match: Match, policy: Policy, yields: bool = False) 
     if node in program.native or node.domain == schemas.MARKER_DOMAIN:
         whole = not rule.trusted or policy.respells
         program.native.update(new for new in emitted if whole or new.op_type == node.op_type)
+    for new in emitted if marks else ():  # a mark changes nothing that a pattern could see, so the rule would fit again
+        engine.spent[new] = [*engine.spent.get(node, ()), rule]
     if not stays:
         replace(engine, node, results, emitted, policy.final)
     return emitted
+
+
+def _read_a_copy(engine: Engine, node: ir.Node, start: int) -> None:
+    """Let what was emitted since `start` read, in place of the node's outputs, those of a node just like it."""
+    program, fresh = engine.program, set(engine.program.emitted[start:])
+    if uses := [(old, use) for old in node.outputs for use in old.uses() if use.node in fresh]:
+        copy = engine.op.append(
+            node.domain, node.op_type, node.inputs, list(node.attributes.values()), len(node.outputs)
+        )
+        program.emitted.insert(start, program.emitted.pop())
+        for old, new in zip(node.outputs, copy.outputs):
+            program.learn(new, program.fact(old))
+            program.makers[new] = program.maker(old)
+        for old, (reader, index) in uses:
+            reader.replace_input_with(index, copy.outputs[old.index() or 0])
 
 
 def _higher_causes(engine: Engine, match: Match) -> list[Rule]:

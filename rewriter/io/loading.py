@@ -25,6 +25,8 @@ NODES = "rewriter.nodes"
 """The key in a loaded model's `meta` of the number of its nodes once its functions are expanded."""
 RESUMED = "rewriter.resumed"
 """The key in a model's `meta` of the names of the tensors that a checkpoint holds for it, if training goes on."""
+DECLARED = "rewriter.declared"
+"""The key of the names in its `value_info`, to which onnx_ir adds each initializer."""
 _MOST_COPIED = 4096  # bytes of a Constant node
 _SWAPPING = threading.Lock()
 
@@ -53,6 +55,7 @@ def load(model: ModelLike) -> ir.Model:
     loaded.meta[TRAINING_INFO] = [*inherited.get(TRAINING_INFO, ()), *proto.training_info]
     if RESUMED in inherited:
         loaded.meta[RESUMED] = inherited[RESUMED]
+    loaded.meta[DECLARED] = {value.name for value in proto.graph.value_info}
     loaded.meta[NODES] = survey.nodes
     return loaded
 

@@ -19,6 +19,7 @@ from rewriter.ir.schemas import Signature
 from rewriter.ir.sizes import Atom, Size
 
 INT64 = ir.DataType.INT64
+NEW_OPERATOR = "new-operator"
 CONSTANT_PREFIX = "rewriter/constant"
 _AXES_AS_INPUTS, _SLICED_SHAPES = 13, 15  # the opsets that brought them
 _TYPE_NAMES = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
@@ -101,7 +102,7 @@ class Builder(onnxscript.BuilderBase):
         signature = program.signature_of(domain, op_type, version or program.model.opset_imports.get(domain, 1))
         if domain == "" and signature is schemas.UNDECLARED:
             since = schemas.versions().get(("", op_type), ["a later opset"])[0]
-            raise Fault(f"{op_type} came with opset {since}, but this model has opset {program.opset}")
+            raise Fault(f"{op_type} came with opset {since}, but this model has opset {program.opset}", NEW_OPERATOR)
         given, settings = _partition(op_type, signature, args, kwargs)
         inputs = self._inputs(signature, given)
         attributes = []
@@ -115,6 +116,8 @@ class Builder(onnxscript.BuilderBase):
                 outputs = len(value.outputs) - (op_type == "Loop")
             elif kind is ir.AttributeType.TENSOR and isinstance(value, ir.Value | int | float):
                 value = self._tensor_attribute(value)
+            elif kind is None and type(value) is int and type(signature.default(key)) is float:
+                value = float(value)
             attributes.append(literals.to_attribute(key, value, kind))
         results = self.node(domain, op_type, inputs, attributes, outputs, signature.schema and not signature.is_random)
         return results[0] if len(results) == 1 else results

@@ -21,9 +21,9 @@ Scope = frozenset[str]
 Checked = TypeVar("Checked", bound=RuleSet)
 
 
-def checked(home: Checked) -> Checked:
-    """Raises `RuleError` at the first fault."""
-    checker = Checker(home, Library([home]).declarations)
+def checked(home: Checked, others: Sequence[RuleSet] = ()) -> Checked:
+    """Raises `RuleError` at the first fault. It may name `others`, which are given beside this set."""
+    checker = Checker(home, Library([home, *others]).declarations, others)
     for item in home.items():
         checker.item(item)
     return home
@@ -33,6 +33,7 @@ def checked(home: Checked) -> Checked:
 class Checker:
     home: RuleSet
     declared: Mapping[OperatorId, Signature]
+    others: Sequence[RuleSet] = ()
     in_example: bool = False
 
     # ---- Items
@@ -136,7 +137,8 @@ class Checker:
         found = schemas.history(operator) or ([self.declared[operator]] if operator in self.declared else [])
         if not found and name != ANY_OPERATOR and operator[0] in {domain for domain, _ in schemas.versions()}:
             known = [schemas.operator_text(*key) for key in (*schemas.versions(), *self.declared)]
-            hint = suggestion(name, [*known, *self.home.questions, *schemas.MARKERS])
+            elsewhere = [schemas.operator_text(*key) for key in self.declared if key[1] == name]
+            hint = suggestion(name, elsewhere or [*known, *self.home.questions, *schemas.MARKERS])
             raise RuleError(
                 span, f"unknown operator {name}", hint or f"an operator of your own is written domain::{name}"
             )
@@ -256,6 +258,8 @@ class Checker:
             hint = suggestion(call.name, [*functions, *QUESTIONS, *self.home.definition_names(), *operators])
             if owner := next((other for other in self.home.imports if call.name in other.definitions), None):
                 hint = f"{owner.name} has one, but does not export it"
+            elif owner := next((other for other in self.others if call.name in other.exports), None):
+                hint = f'{owner.name} exports one; write: import "{owner.name}";'
             raise RuleError(call.span, f"unknown function {call.name}", hint)
         rest = dict(parameters[count:])
         wrong = count > len(parameters) or set(named) - set(rest) or any(rest[key] for key in set(rest) - set(named))

@@ -81,7 +81,11 @@ def rule_sets(given: Iterable[Given]) -> list[RuleSet]:
             installed = sorted(metadata.entry_points(group=ENTRY_POINTS).names)
             hint = suggestion(name, installed) or f"the installed packs are {', '.join(installed) or 'none'}"
             raise FileError(f"cannot read the rule file {name}: no file, folder or rule pack has this name; {hint}")
-    own = [checked(RuleSet(OWN_FILES, read_sources(files), USER, packs))] if files else []
+    own = (
+        [checked(RuleSet(OWN_FILES, read_sources(files), USER, packs), [s for s in sets if s.rank == PACK])]
+        if files
+        else []
+    )
     return list(dict.fromkeys([*own, *sets]))
 
 

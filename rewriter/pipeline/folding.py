@@ -6,9 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
+from rewriter.base.diagnostics import Message
 from rewriter.ir import facts
 from rewriter.ir.inference import stored_tensor
 from rewriter.ir.program import subgraphs
@@ -18,6 +20,7 @@ from rewriter.runtime import loadable
 
 LARGEST_GROWTH = 1 << 24
 """A result may have this many elements more than the tensors that it is computed from."""
+_NOTED_GROWTH = 1 << 14  # bytes
 
 
 class Folder:
@@ -106,10 +109,25 @@ class Folder:
             tensor = constants.computed(self._model(nodes, sources, value))
             if tensor.dtype is not fact.dtype or facts.contradict(facts.of_tensor(tensor, False), fact):
                 raise constants.CannotRun(f"numpy gets it as {facts.of_tensor(tensor, False)}, not as {fact}")
+            self._examine(rule, tensor, read)
             return tensor
         except constants.CannotRun as failure:
             self._note(rule, failure)
             return None
+
+    def _examine(self, rule: Rule, tensor: Any, read: Sequence[Any]) -> None:
+        def is_finite(tensor: Any) -> bool:
+            return tensor.dtype not in facts.FLOATS or bool(np.isfinite(tensor.numpy().astype(np.float64)).all())
+
+        report, start = self.job.report, f"rule {rule.name} computes"
+        if not is_finite(tensor) and all(map(is_finite, read)):
+            text = f"{start} infinities or NaN from finite stored tensors, in {facts.dtype_name(tensor.dtype)}"
+            report.warnings += [Message(text, "not-finite", [rule.name])] * (text not in report.warnings)
+        if tensor.nbytes > _NOTED_GROWTH + 2 * sum(source.nbytes for source in read):
+            text = (
+                f"{start} tensors that are larger than those they come from, as dequantised weights are; the file grows"
+            )
+            report.notes += [Message(text, "grown", [rule.name])] * (text not in report.notes)
 
     def _model(self, nodes: Sequence[ir.Node], sources: dict[ir.Value, Any], result: ir.Value) -> onnx.ModelProto:
         graph = onnx.GraphProto(name="folded", output=[onnx.ValueInfoProto(name=result.name)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from rewriter.io import protos, saving
+from rewriter.io import loading, protos, saving
 from rewriter.ir import inference, ordering, schemas
 from rewriter.ir.program import Program, all_nodes, all_values, subgraphs
 from rewriter.transforms import gradient_operator
@@ -54,9 +54,14 @@ class Keeper:
                 graph.register_initializer(stored)
         if program.retired or program.emitted:
             _sweep(program)
-        for distinct, name in self._distinct.items():
+        for name, value in graph.initializers.items():
+            if not (
+                name in self.model.meta.get(loading.DECLARED, ()) or value.is_graph_input() or value.is_graph_output()
+            ):
+                value.type = value.shape = None
+        for distinct, former in self._distinct.items():
             if distinct in program.names:
-                program.names[distinct].name = name
+                program.names[distinct].name = former
         if self.model.ir_version < schemas.OVERRIDABLE_FROM:
             self._list_initializers(graph)
 
@@ -101,6 +106,8 @@ def transplant(program: Program, model: ir.Model) -> None:
     for name, value in result.graph.initializers.items():
         if name in model.graph.initializers and value not in program.makers:
             value.const_value = model.graph.initializers[name].const_value
+        if (tensor := value.const_value) is not None and value.type is None:  # other passes count on these
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     model.graph, model.ir_version = result.graph, result.ir_version
     model.functions.clear()
     model.functions.update(result.functions)

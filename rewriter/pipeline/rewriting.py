@@ -15,6 +15,7 @@ from rewriter.engine.passes import Pass, Policy
 from rewriter.engine.upgrade import upgrade
 from rewriter.io import loading, saving
 from rewriter.ir import inference, ordering, schemas
+from rewriter.ir.builder import NEW_OPERATOR
 from rewriter.ir.program import all_nodes
 from rewriter.lang import given
 from rewriter.lang.library import Library
@@ -28,6 +29,7 @@ from rewriter.pipeline.keeping import Keeper
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.raising import NeedsOpset
 from rewriter.pipeline.report import Report
+from rewriter.runtime import loadable
 from rewriter.transforms import blockers
 from rewriter.transforms.phases import FINISH, PREPARE, UPGRADE
 
@@ -45,9 +47,11 @@ def rewritten(model: loading.ModelLike, sets: Sequence[RuleSet]) -> Job:
             except NeedsOpset as raised:
                 later = raised
             except RuleError as error:
-                if error.fault is None or error.fault.later_opset is None:
+                if (opset := error.fault.later_opset if error.fault else None) is None:
                     raise
-                later = NeedsOpset(error.fault.later_opset, error.rules[0])
+                if error.code != NEW_OPERATOR and loadable.opset(opset) < opset:  # more likely, the rule has a slip
+                    raise
+                later = NeedsOpset(opset, error.rules[0])
             is_given = any(later.rule in home.rules for home in sets)  # or else it only brought a node along
             need = NeedsOpset(later.opset, later.rule if is_given else need.rule)
 
@@ -101,6 +105,10 @@ def _report_opset(job: Job, before: int, rule: str, variants: Variants) -> None:
             rules=[rule],
         )
     job.note("opset", f"raised the opset from {before} to {opset}, which rule {rule} needs", [rule])
+    if (newest := loadable.opset(opset)) < opset:
+        job.warn(
+            "opset", f"rule {rule} needs opset {opset}, but {loadable.runtime_name()} loads up to {newest}", [rule]
+        )
     if dropped := variants.drop_uncalled():
         job.note("opset", f"nothing calls these functions of the old opset, so they are left out: {listed(dropped)}")
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Collection, Iterator
 
-from rewriter.base.diagnostics import Message, listed, suggestion
+from rewriter.base.diagnostics import Message, RewriterError, listed, suggestion
+from rewriter.engine import selection
 from rewriter.ir import schemas
-from rewriter.ir.program import describe
-from rewriter.lang.matching import ANY_OPERATOR
+from rewriter.ir.program import all_nodes, describe
+from rewriter.lang.matching import ANY_OPERATOR, Mismatch
 from rewriter.lang.rules import Rule
 from rewriter.lang.rulesets import USER
 from rewriter.pipeline import options
@@ -62,7 +65,9 @@ def of_idle_rules(job: Job, kinds: Collection[str]) -> Iterator[Message]:
         if is_there and (rule.kind in kinds or rule in engine.tried) and not (is_spare or _is_conditional(job, rule)):
             idle.append(rule)
     for rule in idle[:_MOST_EXPLAINED]:
-        yield Message(f"rule {rule.name} never fired{_why(job, rule)}", "idle-rule", [rule.name])
+        yield Message(
+            f"rule {rule.name} never fired{_why(job, rule)}{_other_order(job, rule)}", "idle-rule", [rule.name]
+        )
     if rest := [rule.name for rule in idle[_MOST_EXPLAINED:]]:
         yield Message(f"these rules never fired either: {listed(rest, len(rest))}", "idle-rule", rest)
 
@@ -72,6 +77,17 @@ def _is_conditional(job: Job, rule: Rule) -> bool:
     _, failure = job.engine.tried.get(rule, (None, None))
     is_marker = any(schemas.is_marker(*key) for key in rule.operators)
     return is_marker or (bool(rule.options) and failure is not None and failure.code == "guard")
+
+
+def _other_order(job: Job, rule: Rule) -> str:
+    turned = dataclasses.replace(rule, syntax=dataclasses.replace(rule.syntax, commutative=True))
+    nodes = (node for node in all_nodes(job.program.graph) if (node.domain, node.op_type) in rule.operators)
+    with contextlib.suppress(RewriterError):  # there may be too many orders, or a guard may fail on one
+        for node in nodes if len(turned.patterns) > len(rule.patterns) else ():
+            as_written, commuted = (selection.attempt_each(job.engine, r, node) for r in (rule, turned))
+            if isinstance(as_written, Mismatch) and not isinstance(commuted, Mismatch):
+                return f"; as `rule {rule.name} commutative:` it would fit node {describe(node)}"
+    return ""
 
 
 def _why(job: Job, rule: Rule) -> str:

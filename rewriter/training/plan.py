@@ -110,11 +110,10 @@ def _changed_options(keywords: dict[str, Any], options: Options) -> dict[str, An
     given = {key: normalised(key, value) for key, value in keywords.items()}
     if "rules" in given:
         given["rules"] = _texts(given["rules"])
-    if (
-        "settings" in given
-        and dataclasses.replace(options, settings=given["settings"]).attributes == options.attributes
-    ):
-        del given["settings"]  # they are only spelt otherwise
+    if "settings" in given:  # each may be left out, or spelt otherwise
+        settings = {**options.settings, **given.pop("settings")}
+        if dataclasses.replace(options, settings=settings).attributes != options.attributes:
+            given["settings"] = settings
     return {key: saved[key] for key, value in given.items() if saved.get(key, value) != value}
 
 
@@ -129,8 +128,9 @@ def _resumed_course(plan: Plan, learner: Learner, say: Say) -> Course:
     for key, value in changed.items():
         if key not in ("epochs", "lr"):
             before = f"without {flag(key)}" if value in (None, (), [], False) else f"with {flag(key)} {value}"
-            before = f"with other {key}" if key in ("rules", "settings") else before
-            key = "set" if key == "settings" else key
+            before = "with other rules" if key == "rules" else before
+            if key == "settings":
+                key, before = "set", f"with {' '.join(f'--set {k}={v}' for k, v in value.items()) or 'no --set'}"
             raise OptionError(
                 f"the run in the checkpoint {plan.checkpoint} was begun {before}; "
                 f"leave out {flag(key)} to go on with it, or leave out --resume to start anew"

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import Fault, Message
 from rewriter.engine import firing, functions, selection, worklist
+from rewriter.engine.passes import Pass
 from rewriter.engine.upgrade import upgrade
 from rewriter.ir import ordering
 from rewriter.ir.program import describe
@@ -47,7 +48,10 @@ def through(
         failure = blockers.reason(fault, match)
         return blockers.record(engine, node, gradients, {edge: reason or failure for edge, reason in missing.items()})
     upgrade(engine, engine.under(UPGRADE), emitted)
-    worklist.sweep(engine, engine.under(PREPARE), program.emitted[start:])
+    fusions = {step.rule for step in engine.origins[node].lineage()} if node in engine.origins else set()
+    fusions = {rule for rule in fusions if rule and rule.kind == PREPARE.phase and not rule.trusted}
+    rules = engine.library.only(lambda rule: rule not in fusions) if fusions else engine.library  # they made the node
+    worklist.sweep(engine, Pass(rules, PREPARE), program.emitted[start:])
     seeds = [(program.current(y), g) for y, g in zip(outputs, gradients) if g is not None]
     region = emitted_since(engine, start, [y for y, _ in seeds])
     read = [*(value for inner in region for value in ordering.operands(inner)), *(y for y, _ in seeds)]

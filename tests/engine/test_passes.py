@@ -60,6 +60,14 @@ def test_a_phase_ends_at_a_fixed_point_where_a_guard_asks_for_uses(phase):
     assert report.rules == {"negative": 1, "fold": 1}
 
 
+def test_a_fusion_does_not_fire_again_on_the_decomposition_of_its_node():
+    rules = RuleSet.parse("rule silu: Mul(x, Sigmoid(x)) => com.microsoft::QuickGelu(x, alpha=1);")
+    x = normal(3)
+    result = rewriter.apply(model("g (float[3] x) => (float[3] y) { s = Sigmoid(x) y = Mul(x, s) }"), rules=rules)
+    s = 1 / (1 + np.exp(-x))
+    np.testing.assert_allclose(run(result, x=x, y_grad=np.ones_like(x))["x_grad"], s + x * s * (1 - s), rtol=1e-5)
+
+
 def test_a_new_question_needs_only_rules():
     text = "question Cost(node);\nrule product: Cost(y: MatMul(a, _)) => 2 * product(shape(y)) * dim(a, -1);"
     costs = checked(rulesets.RuleSet("costs", [Source("costs.rules", text)], rulesets.BUNDLED, bundle.find, True))

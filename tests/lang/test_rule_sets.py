@@ -88,11 +88,13 @@ def test_a_pack_wins_over_bundled_rules_and_yours_over_both(install, tmp_path):
     assert command("check", "acme").status == 0 and "mine* (acme)" in command("rules", "Neg", "--rules", "acme").out
 
 
-def test_only_what_a_pack_exports_can_be_imported(install):
+def test_only_what_a_pack_exports_can_be_imported(install, tmp_path):
     install("acme", all="def secret() = 6; export def shared() = secret();")
     assert slope(RuleSet.parse('import "acme";' + scaled("shared()"))) == 6
     with pytest.raises(RewriterError, match="acme has one, but does not export it"):
         RuleSet.parse('import "acme";' + scaled("secret()"))
+    with pytest.raises(RewriterError, match='write: import "acme"'):
+        slope(["acme", rules_file(tmp_path, scaled("shared()"))])
 
 
 def test_a_checkpoint_holds_its_packs(install, tmp_path):

@@ -49,6 +49,28 @@ def test_detach_keeps_the_value_and_cuts_the_gradient(tmp_path):
     assert command("check", rules_file(tmp_path, text)).status == 0
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "y: Tanh(_) => detach(y)",
+        "Tanh(x) => Tanh(detach(x))",
+        "Tanh(x) => detach(Tanh(x))",
+        "Mul(a, b) => Mul(a, detach(b))",
+    ],
+)
+def test_a_rule_that_only_marks_a_tensor_fires_once(rule):
+    result = rewriter.apply(graph("t = Tanh(x) y = Mul(x, t)"), rules=RuleSet.parse(f"rule r: {rule};"))
+    found = run(result, x=X, y_grad=ONES)
+    np.testing.assert_allclose([found["y"], found["x_grad"]], [X * np.tanh(X), np.tanh(X)], rtol=1e-5)
+    assert result.report.rules["r"] == 1
+
+
+@pytest.mark.parametrize("rule", ['Sin(x) => output("seen", Sin(x))', 'y: Sin(_) => output("seen", y) * 1'])
+def test_an_output_of_the_node_itself(rule):
+    found = run(rewriter.rewrite(graph("a = Sin(x) y = Neg(a)"), RuleSet.parse(f"rule r: {rule};")), x=X)
+    np.testing.assert_allclose([found["y"], found["seen"]], [-np.sin(X), np.sin(X)], rtol=1e-6)
+
+
 def test_detach_in_a_loss():
     rules = RuleSet.parse('rule mine: Loss(p, kind="mine") => ReduceSum(p * detach(p), keepdims=0);')
     result = rewriter.apply(graph("y = Sin(x)"), loss_fn="mine", rules=rules)

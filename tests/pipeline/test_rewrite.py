@@ -117,6 +117,15 @@ def test_folding_inside_a_body_and_of_an_output():
     assert branches == {"then_branch": ["Mul"], "else_branch": ["Constant"]}
 
 
+def test_folding_tells_of_an_overflow_and_of_growth():
+    rules = RuleSet.parse("rule r: Mul(Mul(x, w), s) => x * (w * s);")
+    text = "g ({0}[N] x) => ({0}[N] y) {{ {1} a = Mul(x, w) y = Mul(a, s) }}"
+    halves = model(text.format("float16", ""), w=np.float16([300]), s=np.float16(300))
+    assert [w.code for w in rewriter.rewrite(halves, rules).report.warnings] == ["not-finite"]
+    codes = model(text.format("float", "w = DequantizeLinear(q, s)"), q=np.ones(20000, np.int8), s=np.float32(2))
+    assert [note.code for note in rewriter.rewrite(codes, rules).report.notes] == ["grown"]
+
+
 # ---- All else stays
 
 
@@ -137,7 +146,6 @@ def furnished():
 def test_a_model_that_no_rule_fits_stays_as_it_is():
     source = furnished()
     proto, report = rewritten(source, NO_NEGATIONS, {"c": True})
-    del proto.graph.value_info[0]  # onnx_ir declares each initializer
     assert onnx.printer.to_text(proto) == onnx.printer.to_text(source) and "no rule" in str(report)
 
 
@@ -233,6 +241,15 @@ def test_a_slip_is_still_an_error_after_later_opsets_were_tried():
         rewriter.rewrite(
             model("g (float[2] x) => (float[2] y) { y = Abs(x) }", 11), RuleSet.parse("rule r: Abs(x) => Relu(x > 0);")
         )
+
+
+def test_a_slip_does_not_lead_to_an_opset_that_cannot_be_loaded(monkeypatch):
+    monkeypatch.setattr("rewriter.runtime.loadable.opset", lambda wanted: min(wanted, 23))
+    source = model("g (float[2, 2, 2] x) => (float[2, 2, 2] y) { y = MatMul(x, w) }", w=normal(2, 2))
+    with pytest.raises(rewriter.RewriterError, match="rank 2"):
+        rewriter.rewrite(source, RuleSet.parse("rule r: MatMul(a, b) => Gemm(a, b);"))
+    (warning,) = rewriter.rewrite(source, RuleSet.parse("rule r: MatMul(a, _) => Swish(a);")).report.warnings
+    assert "needs opset 24" in warning
 
 
 # ---- Functions

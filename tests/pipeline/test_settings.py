@@ -85,11 +85,11 @@ def test_a_checkpoint_keeps_the_settings(tmp_path):
     onnx.save(LINE, path := tmp_path / "line.onnx")
     np.savez(data := tmp_path / "data.npz", x=X)
     flags = "train", path, "--data", data, "--loss-fn", "powers", "--rules", rules_file(tmp_path, TEXT)
-    assert command(*flags, "--set", "power=4", "--epochs", 1).status == 0
-    assert "other settings" in command(*flags, "--set", "power=2", "--resume").err
+    assert command(*flags, "--set", "power=4", "--set", "scale=2", "--epochs", 1).status == 0
+    assert "begun with --set power=4 --set scale=2" in command(*flags, "--set", "power=2", "--resume").err
     assert command(*flags, "--set", "power=+4", "--epochs", 2, "--resume").status == 0
     trainer = rewriter.Trainer.load(tmp_path / "line.tuned.checkpoint")
-    np.testing.assert_allclose(trainer.evaluate({"x": X}), ((X @ trainer.weights()["w"]) ** 4).sum(), rtol=1e-5)
+    np.testing.assert_allclose(trainer.evaluate({"x": X}), ((X @ trainer.weights()["w"]) ** 4).sum() * 2, rtol=1e-5)
 
 
 def test_an_example_can_give_a_setting(tmp_path):

@@ -39,7 +39,8 @@ def test_check_finds_an_unknown_option(tmp_path):
         ("com.microsoft::QuikGelu(x)", "'QuickGelu'"),
         ("com.microsoft::BiasSoftmax(x, x, axs=0)", "'axis'"),
         ("com.micorsoft::QuickGelu(x)", "'com.microsoft'"),
-        ("com.microsoft::QuickGelu(x, alpha=1.0)", None),
+        ("com.microsoft::QuickGelu(x, alpha=1)", None),
+        ("com.microsoft::MultiHeadAttention(x, num_heads=1, scale=1)", "as 1.0"),
         ("com.acme::Silu(x)", None),
     ],
 )
@@ -70,6 +71,13 @@ def test_an_idle_rule_is_named_with_its_nearest_miss(job):
 def test_when_a_rule_counts_as_idle(text, keywords, is_idle):
     warnings = rewriter.apply(SOURCE, rules=RuleSet.parse(text), **keywords).report.warnings
     assert [warning.code for warning in warnings] == ["idle-rule"] * is_idle
+
+
+@each_job
+def test_a_rule_that_fits_in_another_order_is_told_so(job):
+    assert "`rule r commutative:` it would fit node product" in only_warning(
+        job(RuleSet.parse("rule r: Mul(Sigmoid(x), x) => x;"))
+    )
 
 
 def test_the_trainer_warns_too():
