@@ -95,7 +95,7 @@ class Run:
             )
         self.position = Position(**{f.name: saved[f.name] for f in dataclasses.fields(Position) if f.name in saved})
         self.position.history = [Epoch(*entry) for entry in self.position.history]
-        self._saved_at, self._warnings = time.monotonic(), 0
+        self._saved_at, self._warnings, self._diverged = time.monotonic(), 0, False
         self._sample = divergence.sample(self.data, self.size, datasets.shuffled(self.data.rows, self.seed, 1))
         self._start: divergence.Losses = saved.get("start_losses", [])
         self._masks = set(divergence.not_finite(learner))  # a model may store an infinity on purpose
@@ -133,16 +133,15 @@ class Run:
         if self.held_out is not None and not history and not self.position.batches:
             self.say("before", _validation_text(*self._validate()))
         self._start = self._start or self._sample_losses()
-        advised = diverged = False
+        advised = False
         with signals.deferred() as interrupted:
             while len(history) < self.epochs:
                 self._epoch(interrupted)
-                if not diverged and divergence.is_far_above(history[-1].loss, self._first_loss):
-                    diverged = self._warn_if_diverged()
+                if divergence.is_far_above(history[-1].loss, self._first_loss):
+                    self._warn_if_diverged()
                 if not advised and (advised := bool(advice := curves.advice(history, self._classes()))):
                     self.say("warning", advice or "")
-        if not diverged:  # no epoch's loss shows what the last updates did
-            self._warn_if_diverged()
+        self._warn_if_diverged()  # no epoch's loss shows what the last updates did
         curves.write_log(history, plan.log)
         exported = storage.export_model(self.learner, plan.output)
         for warning in exported.warnings:
@@ -176,12 +175,14 @@ class Run:
     def _sample_losses(self) -> divergence.Losses:
         return divergence.losses(self.learner, self.data, self._sample)
 
-    def _warn_if_diverged(self) -> bool:
+    def _warn_if_diverged(self) -> None:
+        if self._diverged:
+            return
         loss = divergence.mean(self._sample_losses(), self._start)
-        if diverged := divergence.is_far_above(loss, self._first_loss):
+        self._diverged = divergence.is_far_above(loss, self._first_loss)
+        if self._diverged:
             change = f"on the same rows, its loss has gone from {self._first_loss:.4g} to {loss:.4g}"
             self.say("warning", f"the run has diverged: {change}; {_LOWER_RATE}")
-        return diverged
 
     def _introduce(self) -> None:
         learner, position, left = self.learner, self.position, self.data.rows - self._rows
@@ -197,6 +198,9 @@ class Run:
             self.say("note", note)
         if left:
             self.say("note", f"the model's batch size is fixed, so each epoch leaves out {counted(left, 'row')}")
+        if (done := len(position.history)) > self.epochs:
+            text = f"--epochs counts all epochs, and the checkpoint has {done} already, so nothing more is trained"
+            return self.say("warning", f"{text}; to go on, give --epochs {done + 1} or more")
         self.say("schedule", f"{counted(self.epochs, 'epoch')}, seed {self.seed}, rate: {learner.schedule}")
         if learner.reader is not None:
             more = f"{position.batches:,} more batch{'es' * (position.batches != 1)}"

@@ -233,12 +233,17 @@ def regression():
 @pytest.mark.parametrize("flags", ["--lr 0.01 --epochs 3", "--lr 10 --epochs 1 --batch-size 64", "--lr 1e3 --epochs 3"])
 def test_a_diverged_run_says_so(regression, flags):
     """Gradient descent on this loss is stable below a rate of about 1 / 300. One run diverges in its only update."""
-    assert "the run has diverged" in regression(flags).err
+    assert regression(flags).err.count("the run has diverged: on the same rows") == 1
 
 
 @pytest.mark.parametrize("flags", ["--lr 1e-4 --epochs 2", "--lr 1e-4 --epochs 2 --batch-size 1", "--lr 0 --epochs 1"])
 def test_a_sound_run_does_not(regression, flags):
     assert regression(flags).err == ""
+
+
+def test_a_resume_with_fewer_epochs_than_are_done_says_so(regression):
+    regression("--lr 1e-4 --epochs 3")
+    assert "the checkpoint has 3 already" in regression("--epochs 2 --resume").err
 
 
 def test_weights_that_are_not_finite_replace_neither_the_checkpoint_nor_the_model(regression):

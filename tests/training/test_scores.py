@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import command, model, normal
+from support import command, model, normal, run
 from training_support import stored
 
 import rewriter
@@ -81,3 +81,21 @@ def test_a_trainer_warns_once(nodes, kind, message):
         for _ in range(2):
             trainer.step({"x": X, "labels": LABELS if kind == "cross_entropy" else np.eye(3)[LABELS]})
     assert [message in str(warning.message) for warning in caught] == [True] * bool(message)
+
+
+SHARES = "p = Softmax(z) t = Add(z, z) q = Softmax(t) c = Constant<value_float = {}>() d = Constant<value_float = {}>()"
+SHARES += " a = Mul(c, p) b = Mul(q, d) y = Add(a, b)"
+
+
+def test_a_weighted_mixture_of_softmaxes_gets_no_second_one():
+    result = rewriter.apply(ending(SHARES.format(0.7, 0.3)), loss_fn="cross_entropy")
+    z = torch.tensor(X @ W)
+    wanted = torch.nn.functional.nll_loss((0.7 * z.softmax(1) + 0.3 * (2 * z).softmax(1)).log(), torch.tensor(LABELS))
+    np.testing.assert_allclose(run(result, x=X, labels=LABELS)["loss"], wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "nodes", [SHARES.format(70.0, 30.0), "p = Softmax(z) c = Constant<value_float = 100.0>() y = Mul(p, c)"]
+)
+def test_scaled_probabilities_are_told_of(nodes):
+    assert "y is scaled probabilities" in str(rewriter.apply(ending(nodes), loss_fn="cross_entropy").report)
