@@ -21,7 +21,7 @@ def in_a_model(function, *arguments, runtime=session, **named):
     """The results of the ONNX function that onnxscript makes, called by a model; by default on stock onnxruntime."""
     proto = function.to_function_proto()
     given = inspect.signature(function.function).bind(*arguments, **named).arguments
-    feed = {name: given.pop(name) for name in proto.input}
+    feed = {name: given.pop(name, None) for name in proto.input}
     outputs = [f"result {index}" for index in range(len(proto.output))]
     node = helper.make_node(
         proto.name, [name * (feed[name] is not None) for name in feed], outputs, domain=proto.domain

@@ -28,13 +28,22 @@ def run(parsed: argparse.Namespace) -> None:
     with files.atomic_write(parsed.output) as stream:
         stream.write(module.source().encode())
     for function in module.functions:
+        definition = function.definition
         if function.name != function.rule.name:
-            print(f"{'named:':14}{function.name} is rule {function.rule.name}, for {function.script.subject}")
-        if conditions := [condition.text for condition in function.script.conditions]:
-            print(f"{'specialised:':14}{function.name}: {'; '.join(conditions)}")
+            print(f"{'named:':14}{function.name} is rule {function.rule.name}, for {definition.subject}")
+        limits = {
+            "specialised:": "; ".join(definition.conditions),
+            "left out:": ", ".join(definition.left_out),
+            "required:": ", ".join(definition.required),
+        }
+        for label, text in () if definition.without else limits.items():
+            if text:
+                print(f"{label:14}{function.name}: {text}")
+    if module.not_in_model:
+        print(f"{'not in model:':14}{', '.join(module.not_in_model)} (no node fits, so --model had no effect)")
     for name, reason in module.left_out.items():
         print(f"{'no function:':14}{name}: {escaped(reason)}")
-    generic = sum(not function.script.on_shapes for function in module.functions)
+    generic = sum(function.definition.is_generic for function in module.functions)
     print(
         f"{'wrote:':14}{parsed.output} ({counted(len(module.functions), 'function')}, {generic} of them for any shape)"
     )

@@ -158,11 +158,14 @@ def _assume(op: Context, t: Any, shape: Any) -> ir.Value:
 
 
 def _input(op: Context, name: Any, shape: Any, like: Any) -> ir.Value:
-    return op.add_input(_text(name), Fact(_dtype(op, like), _sizes(shape)))
+    is_open = op.adds_arguments and shape is None
+    return op.add_input(_text(name), Fact(_dtype(op, like), None if is_open else _sizes(shape)))
 
 
 def _state(op: Context, name: Any, shape: Any, like: Any, start: Any = 0) -> ir.Value:
-    if _text(name) not in op.states:
+    if _text(name) not in op.states and op.adds_arguments:
+        op.states[name] = _input(op, name, shape, like)
+    elif name not in op.states:
         dtype, dims = _dtype(op, like), [integer(size) for size in _sizes(shape)]
         fill = to_array(start, dtype)
         initial = ir.LazyTensor(lambda: ir.Tensor(np.broadcast_to(fill, dims)), dtype, ir.Shape(dims))

@@ -37,6 +37,8 @@ class Context(Builder):
         """The name of the rule that is running."""
         self.dry = False
         """Whether it runs only to learn something, so that it must not add outputs to the model."""
+        self.adds_arguments = False
+        """Whether `input` and `state` add the arguments of a function, whose shapes can stay open."""
         self.looked_ahead = False
         """Whether it asked about a tensor's readers, which later firings may change."""
         self.work = 0

@@ -135,6 +135,9 @@ def _compile(expr: tree.Expr, sub: Callable[..., Code], resolve: Resolver, outpu
             return _slice(sub(expr.target), [_maybe(sub, bound) for bound in (expr.start, expr.end)])
         case tree.Call(name=name, arguments=[argument]) if name in QUESTIONS and resolve(name) is None:
             return _question(name, sub(argument.value))
+        case tree.Call(name="input" | "state", arguments=[_, shape, *_]) if resolve(expr.name) is None:
+            arguments = _arguments(expr.arguments, lambda e: _added_shape(sub(e)) if e is shape.value else sub(e))
+            return _call(expr.name, arguments, resolve)
         case tree.Call():
             return _call(expr.name, _arguments(expr.arguments, sub), resolve)
         case tree.Emit():
@@ -151,6 +154,18 @@ def _compile(expr: tree.Expr, sub: Callable[..., Code], resolve: Resolver, outpu
                 [_statement(statement, sub) for statement in expr.statements], sub(expr.result, outputs=outputs)
             )
     return lambda op, env: None  # `stop`, which the engine reads from the syntax
+
+
+def _added_shape(code: Code) -> Code:
+    def run(op: Context, env: Bindings) -> Any:
+        try:
+            return code(op, env)
+        except Unknown:
+            if op.adds_arguments:
+                return None
+            raise
+
+    return run
 
 
 def _global(op: Context, name: str, resolve: Resolver) -> Any:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import counted
 from rewriter.engine.state import Firing
-from rewriter.ir import grouping, ordering
+from rewriter.ir import facts, grouping, ordering
 from rewriter.ir.inference import stored_tensor
 from rewriter.ir.program import all_nodes, all_values, subgraphs
 from rewriter.pipeline.job import Job
@@ -129,15 +129,30 @@ class _Outliner:
             for body in subgraphs(node):
                 self._outline(body, depth, around if owner(node) is None else owner(node))
         for place, members in grouping.convex(list(graph), lambda n: None if owner(n) == around else owner(n)):
+            if self._needs_types(members):
+                results = _results(members)
+                if depth or around is not None or not all(v.type or self.program.fact(v).dtype for v in results):
+                    continue
+                for value in results:
+                    value.type = value.type or facts.onnx_type(self.program.fact(value))
             call = self._call(graph, members, self.engine.trace[place])
             self.owners[call] = self.owners[members[0]][:depth]
+
+    def _needs_types(self, members: Sequence[ir.Node]) -> bool:
+        """onnx.checker forgives the untyped results of an operator that it does not know, but not those of a call.
+
+        So such a call states their types. Where it cannot, as inside another function, the nodes stay as they are.
+        """
+        nodes = (inner for node in members for inner in _with_bodies(node))
+        others = (node for node in nodes if node.op_identifier() not in self.program.model.functions)
+        return any(self.program.signature(node).schema is None for node in others)
 
     def _call(self, graph: ir.Graph, members: Sequence[ir.Node], firing: Firing) -> ir.Node:
         inside = {inner for node in members for inner in _with_bodies(node)}
         made = [value for node in members for value in node.outputs if value.name]
         own, reads = set(made), (value for node in members for value in ordering.operands(node))
         operands = [value for value in dict.fromkeys(reads) if value not in own]
-        results = [v for v in made if v.is_graph_output() or any(reader not in inside for reader, _ in v.uses())]
+        results = _results(members)
         literals = {v: node for v in operands if (node := v.producer()) is not None and self._is_literal(node)}
         arguments = [value for value in operands if value not in literals]
 
@@ -189,6 +204,12 @@ def _with_bodies(node: ir.Node) -> Iterator[ir.Node]:
     yield node
     for body in subgraphs(node):
         yield from all_nodes(body)
+
+
+def _results(members: Sequence[ir.Node]) -> list[ir.Value]:
+    inside = {inner for node in members for inner in _with_bodies(node)}
+    made = (value for node in members for value in node.outputs if value.name)
+    return [v for v in made if v.is_graph_output() or any(reader not in inside for reader, _ in v.uses())]
 
 
 def _stand_in(graph: ir.Graph, value: ir.Value, inside: set[ir.Node]) -> ir.Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,8 @@ from dataclasses import dataclass, field
 from rewriter.base.diagnostics import RewriterError, RuleError
 from rewriter.engine import selection
 from rewriter.io import loading
+from rewriter.ir import schemas
+from rewriter.ir.facts import Fact
 from rewriter.ir.program import all_nodes
 from rewriter.lang.library import Library
 from rewriter.lang.matching import Mismatch
@@ -18,10 +21,10 @@ from rewriter.lang.rules import Rule
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.passes import opened
 from rewriter.prove.checking import bundled_and_given
-from rewriter.tools import functions, generalising, sites, specimens, tracing
-from rewriter.tools.generalising import Formula
+from rewriter.tools import functions, optionals, sites, specimens, tracing
+from rewriter.tools.definitions import Definition, shorter_name
+from rewriter.tools.optionals import Family
 from rewriter.tools.printing import INDENT, Imports, Names, literal
-from rewriter.tools.scripts import Script
 from rewriter.tools.specimens import Specimen
 from rewriter.tools.tracing import Site
 from rewriter.transforms.state import GradientEngine
@@ -37,8 +40,7 @@ Each takes the tensors of its pattern in order, then the gradients. Attributes a
 class Function:
     name: str
     rule: Rule
-    script: Script
-    from_model: bool
+    definition: Definition
 
 
 @dataclass
@@ -47,12 +49,15 @@ class Module:
     functions: list[Function] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     """Each rule that has no function, with the reason."""
+    not_in_model: list[str] = field(default_factory=list)
+    """The rules that fit no node of the model."""
 
     def source(self) -> str:
+        bodies = [function.definition.source(function.name) for function in self.functions]  # these add imports
         entries = [f"{INDENT}{literal(name)}: {literal(reason)}," for name, reason in self.left_out.items()]
         table = "\n".join(["WITHOUT_FUNCTION = {", *entries, "}"]) if entries else "WITHOUT_FUNCTION = {}"
         head = f"{_HEAD}\n\n{self.imports}\n\n# The rules that have no function, and why.\n{table}"
-        return "\n\n\n".join([head, *(function.script.source(function.name) for function in self.functions)]) + "\n"
+        return "\n\n\n".join([head, *bodies]) + "\n"
 
 
 def compile_rules(paths: Sequence[str | os.PathLike[str]], model: loading.ModelLike | None = None) -> Module:
@@ -68,10 +73,13 @@ def module_of(rules: Sequence[Rule], library: Library, model: loading.ModelLike 
     own = {rule: names.new(rule.name) for rule in sorted(rules, key=lambda r: Names().new(r.name) != r.name)}
     for rule in rules:
         reasons: list[str] = list(filter(None, [functions.why_no_function(rule)]))
-        scripts = [] if reasons else _scripts(rule, library, engine, module.imports, reasons)
-        for serial, (script, from_model) in enumerate(scripts):
-            module.functions.append(Function(names.new(own[rule]) if serial else own[rule], rule, script, from_model))
-        if not scripts:
+        definitions = [] if reasons else _definitions(rule, library, engine, module, reasons)
+        for serial, definition in enumerate(definitions):
+            module.functions.append(Function(name := names.new(own[rule]) if serial else own[rule], rule, definition))
+            for without in definition.shorter():
+                shorter = Definition(definition.family, module.imports, without)
+                module.functions.append(Function(names.new(shorter_name(name, without)), rule, shorter))
+        if not definitions:
             key = own[rule] if rule.name in module.left_out else rule.name
             module.left_out[key] = next(iter(reasons), functions.NO_SAMPLE)
     return module
@@ -85,30 +93,51 @@ def _noting(reasons: list[str]) -> Iterator[None]:
         reasons.append(error.message if isinstance(error, RuleError) else str(error))
 
 
-def _scripts(
-    rule: Rule, library: Library, engine: GradientEngine | None, imports: Imports, reasons: list[str]
-) -> list[tuple[Script, bool]]:
-    """The first gets the rule's own name. That is the one for a sample, if it has no conditions or stands alone."""
-    found: list[tuple[Script, bool]] = []
+def _from_sample(rule: Rule, library: Library, reasons: list[str]) -> tuple[Specimen, Family] | None:
     for site in itertools.islice(samples(rule, library), _MOST_SAMPLES):
         with _noting(reasons):
             if not isinstance(fit := tracing.attempt(rule, site), Mismatch):
-                found.append(
-                    (Script(generalising.widest(specimens.take(rule, site, *fit), plain=True), imports), False)
-                )
-                break
-    formulas: list[Formula] = []
-    for specimen in () if engine is None else in_model(rule, engine, reasons):
-        if not any(formula.serves(specimen) for formula in formulas):
+                specimen = specimens.take(rule, site, *fit)
+                return specimen, optionals.family(specimen, plain=True)
+    return None
+
+
+def _definitions(
+    rule: Rule, library: Library, engine: GradientEngine | None, module: Module, reasons: list[str]
+) -> list[Definition]:
+    """The first gets the rule's own name. That is the one for a sample, if it has no conditions or stands alone."""
+    sample = _from_sample(rule, library, reasons)
+    general = [Definition(sample[1], module.imports)] if sample else []
+    if engine is None:
+        return general
+    if not any(schemas.is_marker(*operator) for operator in rule.operators):
+        nodes = [*in_model(rule, engine, reasons)]
+    elif sample is None or general[0].is_generic:
+        return general
+    else:
+        nodes = [*_marked(sample[0], engine)]
+    found = [definition for definition in general if not definition.conditions]
+    for specimen in nodes:
+        if not any(definition.family.serves(specimen) for definition in found):
             with _noting(reasons):
-                formulas.append(generalising.widest(specimen, plain=False))
-                found.append((Script(formulas[-1], imports), True))
-    if found[1:] and found[0][0].conditions and not found[0][1]:
-        del found[0]
-    distinct: dict[str, tuple[Script, bool]] = {}
-    for script, from_model in found:
-        distinct.setdefault(script.source(""), (script, from_model))
+                found.append(Definition(optionals.family(specimen, plain=False), module.imports))
+    module.not_in_model += [rule.name] * (not nodes)
+    distinct: dict[str, Definition] = {}
+    for definition in found or general:
+        distinct.setdefault(definition.source("").replace(definition.fullest.printer.opset, ""), definition)
     return list(distinct.values())
+
+
+def _marked(sample: Specimen, engine: GradientEngine) -> Iterator[Specimen]:
+    """No model holds a marker. A loss would read its outputs, and the others its weights."""
+    graph, first = engine.program.graph, sample.leaves[0].fact
+    is_loss = sample.parts[-1].operator == schemas.operator_id("Loss")
+    for value in graph.outputs if is_loss else graph.initializers.values():
+        fact = specimens.portable(engine.program.fact(value))
+        if first and fact.dtype and fact.is_float and fact.shape:
+            new = Fact(first.dtype, fact.shape)
+            leaves = (x._replace(fact=new) if x.fact and x.fact[:2] == first[:2] else x for x in sample.leaves)
+            yield dataclasses.replace(sample, leaves=tuple(leaves)).retyped(fact.dtype)
 
 
 def samples(rule: Rule, library: Library) -> Iterator[Site]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import onnx_ir as ir
 
@@ -32,7 +32,9 @@ class Parameter:
     name: str
     kind: ir.AttributeType
     sample: Any
-    """A value with which nodes can be inferred."""
+    """A value with which nodes can be inferred; None to infer them without it."""
+    is_nonzero: bool = False
+    """Whether the rule runs only where the function has found that out."""
 
     def __eq__(self, other: object) -> bool:
         if other is not self and other is not None:
@@ -42,8 +44,10 @@ class Parameter:
     def __hash__(self) -> int:
         return id(self)
 
-    def __bool__(self) -> NoReturn:
-        raise Needed
+    def __bool__(self) -> bool:
+        if not self.is_nonzero:
+            raise Needed
+        return True
 
 
 class Computed(Parameter):
@@ -65,6 +69,7 @@ class _Reference(ir.Attr):
 class DeferringContext(Context):
     def __init__(self, program: Program, options: Mapping[str, Any]) -> None:
         super().__init__(program, options)
+        self.adds_arguments = True
         self._sources: dict[Parameter, ir.Value] = {}
         self._handed: tuple[str, Mapping[str, Parameter]] = "", {}
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,27 +51,31 @@ def traced(specimen: Specimen) -> Formula:
     return Formula(specimen, built, tracing.trace(specimen.rule, built.site, names))
 
 
-def _tried(specimen: Specimen) -> Formula | None:
+def tried(specimen: Specimen) -> Formula | None:
     try:
         return traced(specimen)
     except _FAILURES:
         return None
 
 
-def widest(specimen: Specimen, plain: bool) -> Formula:
-    """With `plain`, attributes that cannot stay open get their defaults. Raises if the rule cannot be traced at all."""
+def alone(specimen: Specimen) -> Formula:
+    """Raises if the rule cannot be traced at all."""
     try:
-        start = traced(_without_surroundings(specimen))
+        return traced(_without_surroundings(specimen))
     except RuleError as error:
         if error.code == "refused":
             raise
         raise OptionError(f"it does not run on the nodes of its pattern alone ({error.message})") from None
+
+
+def widest(start: Formula, plain: bool) -> Formula:
+    """With `plain`, attributes that cannot stay open get their defaults."""
     found = _opened(start)
     if plain:
         search, kept = _Search(start), {setting.name for setting in found.specimen.settings if setting.is_open}
-        search.settings(lambda s: s if s.name in kept else None if s.default is None else s._replace(value=s.default))
+        search.settings(lambda s: s if s.name in kept else s._replace(value=s.default))
         found = found if search.best is start else _opened(search.best)
-    return _for_all_types(found)
+    return found
 
 
 def _opened(formula: Formula) -> Formula:
@@ -83,8 +87,12 @@ def _opened(formula: Formula) -> Formula:
             search.leaves(change)
         for axis in range(max(len(leaf.fact.shape or ()) for leaf in specimen.leaves if leaf.fact)):
             search.leaves(functools.partial(_without_size, axis=axis))
-    search.settings(lambda s: s._replace(is_open=not s.is_implied and s.attribute not in schemas.TYPE_ATTRIBUTES))
+    search.settings(lambda s: s._replace(is_open=s.value is not None and not s.is_implied and can_open(s)))
     return search.best
+
+
+def can_open(setting: Setting) -> bool:
+    return setting.attribute not in schemas.TYPE_ATTRIBUTES and setting.kind is not ir.AttributeType.UNDEFINED
 
 
 class _Search:
@@ -95,7 +103,7 @@ class _Search:
 
     def _accept(self, **changes: Any) -> bool:
         other = dataclasses.replace(self.best.specimen, **changes)
-        if other != self.best.specimen and (found := _tried(other)) is not None:
+        if other != self.best.specimen and (found := tried(other)) is not None:
             self.best = found
         return other == self.best.specimen
 
@@ -107,12 +115,10 @@ class _Search:
         for index in () if self.at_once(change) else range(len(self.best.specimen.leaves)):
             self.at_once(change, index)
 
-    def settings(self, change: Callable[[Setting], Setting | None]) -> None:
-        """A change to None takes the attribute away."""
-
+    def settings(self, change: Callable[[Setting], Setting]) -> None:
         def changed(only: str | None) -> bool:
             found = (change(s) if only in (None, s.name) else s for s in self.best.specimen.settings)
-            return self._accept(settings=tuple(filter(None, found)))
+            return self._accept(settings=tuple(found))
 
         for setting in () if changed(None) else self.best.specimen.settings:
             changed(setting.name)
@@ -178,14 +184,14 @@ def _without_surroundings(specimen: Specimen) -> Specimen:
 # ---- Float types
 
 
-def _for_all_types(formula: Formula) -> Formula:
+def for_all_types(formula: Formula) -> Formula:
     """Traces that differ only in the type of their literals and casts are one formula."""
     specimen, own = formula.specimen, formula.specimen.float_type
     if own is None:
         return formula
     others = (DOUBLE, SINGLE, HALF, *[INTEGER] * (not specimen.rule.carried))
     valid = [dtype for dtype in others if dtype is not own and _is_valid(specimen.retyped(dtype))]
-    found = {own: formula} | {dtype: other for dtype in valid if (other := _tried(specimen.retyped(dtype)))}
+    found = {own: formula} | {dtype: other for dtype in valid if (other := tried(specimen.retyped(dtype)))}
     has_tensor = any(
         leaf.fact == Fact(own, leaf.fact.shape, leaf.fact.content)
         for leaf in specimen.leaves
@@ -244,6 +250,19 @@ def _wiring(graph: ir.Graph) -> list[Any]:
     ends = [[value.name for value in (*each.inputs, *each.outputs)] for each in graphs]
     names = ([value and value.name for value in (*node.inputs, *node.outputs)] for node in all_nodes(graph))
     return [ends, *((node.op_identifier(), sorted(node.attributes), own) for node, own in zip(all_nodes(graph), names))]
+
+
+def outline(formula: Formula, without: Collection[str] = ()) -> list[Any]:
+    """Equal for formulas that compute the same, once these tensors and parameters are no longer handed on."""
+    found: list[Any] = [[value.name for value in formula.trace.graph.outputs]]
+    for node in all_nodes(formula.trace.graph):
+        inputs = [None if value is None or value.name in without else value.name for value in node.inputs]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        dropped = [(Parameter, name) for name in without]
+        attributes = {key: value for key, a in node.attributes.items() if (value := _plain(a)) not in dropped}
+        found.append((node.op_identifier(), inputs, attributes, [value.name for value in node.outputs]))
+    return found
 
 
 def _plain(attribute: ir.Attr) -> Any:

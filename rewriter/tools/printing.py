@@ -20,7 +20,7 @@ from rewriter.ir.program import Program, all_nodes, subgraphs
 from rewriter.tools.deferring import Parameter
 
 INDENT = "    "
-_RESERVED = re.compile(r"script|graph|ir|float|int|str|Opset|Sequence|opset\d+|OPSET_\w+|WITHOUT_FUNCTION|__\w*__")
+_RESERVED = re.compile(r"script|graph|ir|bool|float|int|str|Opset|Sequence|opset\d+|OPSET_\w+|WITHOUT_FUNCTION|__\w*__")
 """The names that printed code counts on."""
 _LONGEST_INLINE = 48
 _FIRST_WITH_NEW_BODIES = 19  # Loop and Scan changed in it, and all of opset 18 means the same there
@@ -97,12 +97,12 @@ class Printer:
         self.like = ""
         self.texts: dict[ir.Value, str] = {}
         """A variable or a short expression for each tensor. The caller gives those of the inputs."""
-        self.opset = imports.opset("", _eager_opset(program))
+        self.opset = imports.opset("", eager_opset(program))
         self._serial = 0
 
     def function(self, name: str, parameters: Sequence[str], lines: Sequence[str], returns: str = "") -> str:
         head = [f"@script(default_opset={self.opset})", f"def {name}({', '.join(parameters)}){returns}:"]
-        return "\n".join([*head, *_indented(lines)])
+        return "\n".join([*head, *indented(lines)])
 
     def annotation(self, fact: Fact) -> str:
         """Empty where onnxscript has no way to say it."""
@@ -205,7 +205,7 @@ class Printer:
             branch = node.attributes[name].value
             body = self.statements(branch)
             body += [f"{t} = {self.call('Identity', self.texts[v])}" for t, v in zip(targets, branch.outputs)]
-            lines += [head, *_indented(body)]
+            lines += [head, *indented(body)]
         return lines
 
     def _attribute(self, attribute: ir.Attr, before: list[str]) -> str:
@@ -234,10 +234,10 @@ class Printer:
             is_stated = fact.shape == () and fact.dtype in (ir.DataType.INT64, ir.DataType.BOOL) and not fact.containers
             parameters.append(self._variable(value) + (f": {self.annotation(fact)}" if is_stated else ""))
         lines = [*self.statements(body), f"return {self.results(body)}"]
-        return ["", f"@{self.imports.use('graph')}()", f"def {name}({', '.join(parameters)}):", *_indented(lines), ""]
+        return ["", f"@{self.imports.use('graph')}()", f"def {name}({', '.join(parameters)}):", *indented(lines), ""]
 
 
-def _eager_opset(program: Program) -> int:
+def eager_opset(program: Program) -> int:
     """Called eagerly, a body runs at the opset in which its owner last changed, so that must be new enough for it."""
 
     def since(node: ir.Node) -> int:
@@ -254,5 +254,5 @@ def _word(name: str) -> str:
     return name
 
 
-def _indented(lines: Iterable[str]) -> list[str]:
+def indented(lines: Iterable[str]) -> list[str]:
     return [line and INDENT + line for line in lines]

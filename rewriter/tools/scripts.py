@@ -1,9 +1,9 @@
-"""A formula as an onnxscript function: its signature, what it was fixed to, and the checks that hold it to that."""
+"""A formula as the body of an onnxscript function: its parameters, what it was fixed to, and the checks of that."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,7 @@ import onnx_ir as ir
 
 from rewriter.ir import facts, literals, schemas
 from rewriter.ir.facts import Fact
-from rewriter.ir.program import all_nodes
-from rewriter.lang import tree
-from rewriter.tools import catalog, printing
+from rewriter.tools import printing
 from rewriter.tools.generalising import DOUBLE, HALF, INTEGER, SINGLE, Formula
 from rewriter.tools.printing import INDENT, Imports, Names, Printer, literal
 from rewriter.tools.specimens import Leaf, Setting, Way
@@ -30,7 +28,9 @@ class Condition(NamedTuple):
 
 
 class Script:
-    def __init__(self, formula: Formula, imports: Imports) -> None:
+    def __init__(self, formula: Formula, imports: Imports, switches: Collection[str] = ()) -> None:
+        """`switches` are the parameters by which the function has already chosen this formula."""
+        self.switches = switches
         self.formula, self.specimen, self.graph = formula, formula.specimen, formula.trace.graph
         specimen, built = formula.specimen, formula.built
         self.names = Names([*(leaf.name for leaf in specimen.leaves), *(setting.name for setting in specimen.settings)])
@@ -38,49 +38,15 @@ class Script:
         self.call, self.inputs = self.printer.call, dict(zip(formula.trace.names, self.graph.inputs))
         self.tensors = {index: self.inputs[value] for index, value in built.tensors.items()}
         self.opening: list[str] = []
-        self.parameters = self._bind()
+        self.added = self._bind()
         self.on_shapes = [*self._shapes()]
         self.conditions = [*self.on_shapes, *self._presence(), *self._settings(), *self._types()]
-        self.lines = self._lines()
-
-    def source(self, name: str) -> str:
-        return self.printer.function(name, self.parameters, [*printing.docstring(self._description()), *self.lines])
-
-    @property
-    def subject(self) -> str:
-        """Which of the nodes that the pattern allows it is for."""
-        root, edge = self.specimen.parts[-1], self.specimen.edge
-        return ("" if edge is None else f"input {edge} of ") + schemas.operator_text(*root.operator)
-
-    def _description(self) -> str:
-        specimen, span = self.specimen, self.specimen.rule.syntax.span
-        lines = [f"Rule {specimen.rule.name} of {os.path.basename(span.source.path)}, for {self.subject}.", ""]
-        lines += [INDENT + line for line in catalog.text_of(specimen.rule.syntax).splitlines()]
-        if texts := [condition.text for condition in self.conditions if condition.text]:
-            lines += ["", "It is specialised, and fails unless:", *(f"- {text}" for text in texts)]
-        return "\n".join([*lines, *(line for remark in self._remarks() for line in ("", remark))])
-
-    def _remarks(self) -> Iterator[str]:
-        specimen, program = self.specimen, self.formula.trace.program
-        parts = list(tree.walk(specimen.rule.pattern))
-        if specimen.parts[1:]:
-            yield f"Inner nodes: {', '.join(schemas.operator_text(*part.operator) for part in specimen.parts[:-1])}."
-        if any(isinstance(part, tree.OneOf) and part.values[1:] for part in parts):
-            for leaf in (leaf for leaf in specimen.leaves if leaf.way is Way.LITERAL):
-                yield f"{leaf.name} is the constant {literals.shown([*((leaf.fact or Fact()).content or ())])}."
-        for attribute in (attribute for part in specimen.parts for attribute in part.others):
-            yield f"The attribute {attribute.name} is that of the node it was compiled for."
-        if any(program.signature(node).is_random for node in all_nodes(self.graph)):
-            yield "It draws random numbers of its own, which are not those of a forward pass."
-        if specimen.guarded:
-            yield "The guard was decided when compiling. What it asks about other nodes or names is not checked."
-        if custom := {n.op_type for n in all_nodes(self.graph) if program.signature(n).schema is None}:
-            yield f"It uses {', '.join(sorted(custom))}, and so runs only in a model, on a runtime that has the kernel."
+        self.lines, self.results = self._lines()
 
     # ---- Parameters
 
     def _bind(self) -> list[str]:
-        """Gives the printer each input, and returns the signature."""
+        """Gives the printer each input, and returns the names of those that the rule added."""
         specimen, texts, rule = self.specimen, self.printer.texts, self.specimen.rule
         gradients = [index for index, leaf in enumerate(specimen.leaves) if leaf.way is Way.GRADIENT]
         is_list = bool(rule.carried) and rule.carried[-1].rest and rule.carried[-1].name != "_"
@@ -100,16 +66,34 @@ class Script:
         texts.update(added)
         for value, name in zip(self.graph.outputs, (value.name or "" for value in self.graph.outputs)):
             texts[value] = self.names.new(name)
-        floats = (value for value in self.tensors.values() if self._fact(value)[::3] == (specimen.float_type, ()))
+        ordered = (self.tensors[i] for i in sorted(self.tensors, key=lambda i: specimen.leaves[i].is_optional))
+        floats = (value for value in ordered if self._fact(value)[::3] == (specimen.float_type, ()))
         self.printer.like = next((texts[value] for value in floats), "")
+        return [*added.values()]
+
+    def parameters(self, without: Collection[str] = ()) -> list[str]:
+        """An optional tensor can be left out of a call if all that follows it can."""
+        leaves = [leaf for i, leaf in enumerate(self.specimen.leaves) if i not in self.listed[1:]]
 
         def of(*ways: Way) -> list[Leaf]:
-            return [leaf for i, leaf in enumerate(specimen.leaves) if leaf.way in ways and i not in self.listed[1:]]
+            return [leaf for leaf in leaves if leaf.way in ways and leaf.name not in without]
 
-        tensors = [*(leaf.name for leaf in of(Way.POSITION, Way.GRADIENT)), *added.values()]
+        tensors = [*(leaf.name for leaf in of(Way.POSITION, Way.GRADIENT)), *self.added]
         tensors += [leaf.name for leaf in of(Way.KEYWORD)]
         numbers = [f"{leaf.name}: {self._python_type(_kind_of(leaf))}" for leaf in of(Way.NUMBERS)]
-        return [*tensors, *numbers, *map(self._keyword, sorted(specimen.settings, key=_has_default))]
+        settings = sorted((s for s in self.specimen.settings if is_parameter(s)), key=self._has_default)
+        spare = {leaf.name for leaf in of(Way.POSITION) if leaf.fact is None or leaf.name in self.switches}
+        if not numbers and all(map(self._has_default, settings)):
+            count = len([*itertools.takewhile(spare.__contains__, reversed(tensors))])
+            tensors = [name + "=None" * (i >= len(tensors) - count) for i, name in enumerate(tensors)]
+        return [*tensors, *numbers, *map(self._keyword, settings)]
+
+    def test(self, switch: str) -> str:
+        """Whether a tensor is given, or a setting is not 0."""
+        kinds = {setting.name: setting.kind for setting in self.specimen.settings}
+        if switch in kinds:
+            return self.printer.cast(self._constant(switch, kinds[switch]), ir.DataType.BOOL)
+        return self.call("OptionalHasElement", switch)
 
     def _fact(self, value: ir.Value) -> Fact:
         return self.formula.trace.program.fact(value)
@@ -127,8 +111,14 @@ class Script:
         return f"{self.printer.imports.use('Sequence', 'typing')}[{_PYTHON_TYPES[kind.name[:-1]]}]"
 
     def _keyword(self, setting: Setting) -> str:
-        default = f" = {_literal(setting.default, setting.kind)}" if _has_default(setting) else ""
-        return f"{setting.name}: {self._python_type(setting.kind)}{default}"
+        default = f" = {_literal(setting, setting.default)}" if self._has_default(setting) else ""
+        return f"{setting.name}: {'bool' if setting.is_flag else self._python_type(setting.kind)}{default}"
+
+    def _has_default(self, setting: Setting) -> bool:
+        """Leaving a keyword out means what it means to the rule. One fixed to another value must be given."""
+        if setting.default is None:
+            return setting.value is None
+        return setting.is_open or setting.name in self.switches or schemas.same_setting(setting.default, setting.value)
 
     # ---- Conditions
 
@@ -180,6 +170,10 @@ class Script:
     def _presence(self) -> Iterator[Condition]:
         leaves = self.specimen.leaves
         for index, leaf in enumerate(leaves):
+            if leaf.name in self.switches:
+                continue
+            if leaf.fact and leaf.is_optional:
+                yield Condition(f"{leaf.name} is given", [])
             if leaf.fact is None and index not in (*self.listed, *self.ignored):
                 check = self.call("Equal", self.call("OptionalHasElement", leaf.name), "[False]")
                 yield Condition(f"{leaf.name} is None", [check])
@@ -188,7 +182,9 @@ class Script:
             yield Condition(f"{name} is a list of {count}", [self._equal(self.call("SequenceLength", name), [count])])
 
     def _settings(self) -> Iterator[Condition]:
-        for setting in (setting for setting in self.specimen.settings if not setting.is_open):
+        for setting in self.specimen.settings:
+            if setting.is_open or setting.value is None or setting.name in self.switches:
+                continue
             given, is_list = self._constant(setting.name, setting.kind), isinstance(setting.value, list)
             values = setting.value if is_list else [setting.value]
             checks = [self._equal(self.call("Shape", given), [len(values)])] * is_list
@@ -197,7 +193,7 @@ class Script:
             elif values:
                 dtype = SINGLE if setting.kind.name.startswith("FLOAT") else INTEGER
                 checks.append(self.call("Equal", given, self.printer.constant(np.array(values, dtype.numpy()), dtype)))
-            yield Condition(f"{setting.name} is {_literal(setting.value, setting.kind)}", checks)
+            yield Condition(f"{setting.name} is {_literal(setting, setting.value)}", checks)
 
     def _occurrences(self, words: list[str], text: str) -> str:
         """Equal takes strings only from opset 19 on."""
@@ -234,34 +230,39 @@ class Script:
 
     # ---- The body
 
-    def _lines(self) -> list[str]:
-        """A failed check makes an index run out of range. The results hang on it, so that no runtime skips it."""
+    def _lines(self) -> tuple[list[str], list[str]]:
+        """A failed check makes an index run out of range. The results hang on it, so that no runtime skips it.
+
+        Python shows the line that fails, so that line says what was checked.
+        """
         lines = self.printer.statements(self.graph)
         checks = [(check, condition.text) for condition in self.conditions for check in condition.checks]
         vanishing = dict.fromkeys(self._vanishing(), "no attribute becomes 0 in this type")
         results = self.printer.results(self.graph).split(", ")
         if not checks and not vanishing:
-            return [*self.opening, *lines, f"return {', '.join(results)}"]
+            return [*self.opening, *lines], results
         holds, fits = self.names.new("holds"), self.names.new("fits")
         entries = [f"{INDENT}{check},  # {printing.escaped(text)}" for check, text in (*checks, *vanishing.items())]
         misfits = self.call("ReduceSum", self.printer.cast(self.call("Not", holds), INTEGER), keepdims="0")
         checking = [f"{holds} = {self.printer.opset}.Concat(", *entries, f"{INDENT}axis=0,", ")"]
-        checking.append(f"{fits} = {self.call('Gather', '[True]', misfits)}  # fails unless all of these hold")
+        wanted = printing.escaped("; ".join(dict.fromkeys(text for _, text in (*checks, *vanishing.items()))))
+        checking.append(f"{fits} = {self.call('Gather', '[True]', misfits)}  # fails unless: {wanted}")
         checked = [self.names.new(f"checked_{result}") for result in results]
         copies = [f"{INDENT}{new} = {self.call('Identity', old)}" for new, old in zip(checked, results)]
         ending = [f"if {fits}:  # so that no runtime skips the checks", *copies, "else:", *copies]
         body = [*lines, *checking] if vanishing else [*checking, *lines]
-        return [*self.opening, *body, *ending, f"return {', '.join(checked)}"]
+        return [*self.opening, *body, *ending], checked
 
 
 def _kind_of(leaf: Leaf) -> ir.AttributeType:
     return ir.AttributeType.INTS if leaf.fact and leaf.fact.shape else ir.AttributeType.INT
 
 
-def _has_default(setting: Setting) -> bool:
-    """Leaving a keyword out means what it means in ONNX, so one that was fixed to another value must be given."""
-    return setting.default is not None and (setting.is_open or schemas.same_setting(setting.default, setting.value))
+def is_parameter(setting: Setting) -> bool:
+    return setting.is_open or setting.value is not None
 
 
-def _literal(value: Any, kind: ir.AttributeType) -> str:
-    return literal(float(value) if kind is ir.AttributeType.FLOAT else value, single=True)
+def _literal(setting: Setting, value: Any) -> str:
+    if value is None or setting.is_flag:
+        return repr(value if value is None else bool(value))
+    return literal(float(value) if setting.kind is ir.AttributeType.FLOAT else value, single=True)

@@ -55,7 +55,8 @@ def _candidates(rule: Rule, library: Library, operator: str) -> Iterator[Site]:
         yield from _as_written(case, setup)
     for case in own:
         yield from _when_fired(rule, case, setup)
-    for case, _ in generation.search(rule, setup, thorough=False).trials[::-1]:
+    trials = generation.search(rule, setup, thorough=False).trials
+    for case, _ in (trials or generation.search(rule, setup, thorough=True).trials)[::-1]:
         yield from _as_written(case, setup)
         yield from _when_fired(rule, case, setup)
 

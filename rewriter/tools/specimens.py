@@ -16,18 +16,18 @@ from rewriter.engine.foreign import foreign_inference
 from rewriter.ir import literals, schemas
 from rewriter.ir.facts import Fact
 from rewriter.ir.program import Program, subgraphs
-from rewriter.lang import matching, tree
+from rewriter.lang import matching, settings, tree
 from rewriter.lang.matching import Found
 from rewriter.lang.rules import Rule
 from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.options import Options
-from rewriter.tools import instances
 from rewriter.tools.deferring import DeferringContext, Parameter
 from rewriter.tools.printing import Names
 from rewriter.tools.tracing import Site
 from rewriter.transforms.state import GradientEngine
 
 _PLAIN = {ir.AttributeType[kind + plural] for kind in ("INT", "FLOAT", "STRING") for plural in ("", "S")}
+_KINDS = {"number": "FLOAT", "integer": "INT", "text": "STRING", "boolean": "INT"}
 
 
 class Way(enum.Enum):
@@ -48,10 +48,11 @@ class Leaf(NamedTuple):
     name: str
     way: Way
     fact: Fact | None
+    is_optional: bool = False
 
 
 class Setting(NamedTuple):
-    """An attribute of one of the nodes."""
+    """An attribute of one of the nodes. One that the node lacks has the value None."""
 
     name: str
     node: int
@@ -64,6 +65,12 @@ class Setting(NamedTuple):
     """Whether the function serves every value."""
     is_implied: bool = False
     """Whether the node means the same without it."""
+    is_optional: bool = False
+    """Whether the pattern also fits a node that lacks it."""
+    is_flag: bool = False
+    """Whether it is true or false."""
+    is_nonzero: bool = False
+    """Whether, though open, it is known not to be 0."""
 
 
 class Part(NamedTuple):
@@ -89,6 +96,8 @@ class Specimen:
     origin: GradientEngine = dataclasses.field(compare=False)
     """Its opsets, functions and options hold here too."""
     guarded: bool = False
+    omitted: tuple[str, ...] = ()
+    """The inputs that the pattern allows by name, and the nodes lack."""
 
     @property
     def float_type(self) -> ir.DataType | None:
@@ -106,11 +115,11 @@ class Specimen:
         """Whether a function for this one serves the other."""
 
         def frame(specimen: Specimen) -> Any:
-            fixed = [(s.name, None if mine.is_open else s.value) for s, mine in zip(specimen.settings, self.settings)]
             kinds = [leaf.fact and (leaf.fact.dtype, leaf.fact.containers) for leaf in specimen.leaves]
-            return specimen.edge, specimen.parts, len(specimen.settings), fixed, kinds
+            return specimen.edge, specimen.parts, kinds
 
-        if frame(self) != frame(other):
+        given = {(s.node, s.attribute): s.value for s in other.settings}
+        if frame(self) != frame(other) or not all(_allows(s, given.get((s.node, s.attribute))) for s in self.settings):
             return False
         named: dict[str, Any] = {}
         for mine, theirs in ((a.fact, b.fact) for a, b in zip(self.leaves, other.leaves) if a.fact and b.fact):
@@ -126,12 +135,20 @@ class Specimen:
         return True
 
 
+def _allows(setting: Setting, value: Any) -> bool:
+    value = setting.default if value is None else value
+    if setting.is_open:
+        return (value is not None or setting.value is None) and bool(value or not setting.is_nonzero)
+    return value == setting.value or schemas.same_setting(value, setting.value)
+
+
 # ---- Taking one
 
 
 class _Taker:
-    def __init__(self, program: Program, pattern: tree.NodePattern) -> None:
-        self.program = program
+    def __init__(self, rule: Rule, program: Program, pattern: tree.NodePattern) -> None:
+        self.rule, self.program = rule, program
+        self.omitted: list[str] = []
         nodes = (part for part in tree.walk(pattern) if isinstance(part, tree.NodePattern))
         self.makers = {name.text: part for part in nodes for name in part.outputs if name.text != "_"}
         self.parts: list[Part] = []
@@ -147,8 +164,15 @@ class _Taker:
         signature, placed = self.program.signature(node), _placed(pattern, len(node.inputs), edge)
         named = {i: part for part in pattern.named if (i := signature.position(part.name)) is not None}
         count = max((i + 1 for i, value in enumerate(node.inputs) if value is not None), default=0)
+        optional = [i for i, part in placed.items() if i not in named and _is_optional(part)]
+        count = max([count, *(i + 1 for i in optional if signature.formal(i) or not signature.inputs)])
+        present = {i for i, value in enumerate(node.inputs) if value is not None}
+        self.omitted += [p.name for i, p in named.items() if i not in present and _is_optional(p.pattern)]
+        if pattern.others and not any(isinstance(part, tree.Capture) and part.rest for part in pattern.inputs):
+            spare = (f for i, f in enumerate(signature.inputs) if i >= count and i not in placed and i not in named)
+            self.omitted += [formal.name.lower() for formal in spare if formal.optional]
         inputs: list[int | tuple[int, int] | None] = []
-        for index, value in enumerate(node.inputs[:count]):
+        for index, value in enumerate([*node.inputs, *[None] * count][:count]):
             part, formal = named[index].pattern if index in named else placed.get(index), signature.formal(index)
             part = self.makers.get(part.name, part) if isinstance(part, tree.Capture) else part
             if isinstance(part, tree.NodePattern) and value is not None and (producer := value.producer()):
@@ -160,7 +184,7 @@ class _Taker:
         outputs = tuple(self.program.fact(value).dtype for value in node.outputs)
         self.parts.append(Part((node.domain, node.op_type), node.version, tuple(inputs), outputs, others))
         self.seen[node] = len(self.parts) - 1
-        self.settings[:0] = _settings(pattern, node, signature, self.seen[node])
+        self.settings[:0] = _settings(self.rule, pattern, node, signature, self.seen[node])
         return self.seen[node]
 
     def _leaf(self, part: tree.Pattern | None, value: ir.Value | None, keyword: str | None, formal: str) -> int | None:
@@ -168,17 +192,23 @@ class _Taker:
         if name in self.seen:
             return self.seen[name]
         if value is None:
-            self.leaves += [] if keyword or isinstance(part, tree.OneOf) else [Leaf(name or formal, Way.POSITION, None)]
-            return None
+            if keyword or isinstance(part, tree.OneOf):
+                return None
+            self.leaves.append(Leaf(name or formal, Way.POSITION, None, _is_optional(part)))
+            return len(self.leaves) - 1
         fact, way = portable(self.program.fact(value)), Way.KEYWORD if keyword else Way.POSITION
         if isinstance(part, tree.OneOf):
             is_number = not keyword and not any(isinstance(choice, list) for choice in part.values)
             fact, way = fact._replace(shape=()) if is_number else fact, Way.LITERAL
         elif keyword and fact.dtype is ir.DataType.INT64 and fact.shape is not None and len(fact.shape) < 2:
             way = Way.NUMBERS
-        self.leaves.append(Leaf(keyword or name or formal, way, fact))
+        self.leaves.append(Leaf(keyword or name or formal, way, fact, _is_optional(part)))
         self.seen.update({name: len(self.leaves) - 1} if name else {})
         return len(self.leaves) - 1
+
+
+def _is_optional(part: tree.Pattern | None) -> bool:
+    return isinstance(part, tree.Capture) and part.optional and not part.focus
 
 
 def portable(fact: Fact) -> Fact:
@@ -203,14 +233,26 @@ def _placed(pattern: tree.NodePattern, count: int, edge: int | None) -> dict[int
     return placed | dict(enumerate(parts[rests[0] + 1 : rests[-1]], start))
 
 
-def _settings(pattern: tree.NodePattern, node: ir.Node, signature: schemas.Signature, index: int) -> list[Setting]:
+def _settings(
+    rule: Rule, pattern: tree.NodePattern, node: ir.Node, signature: schemas.Signature, index: int
+) -> list[Setting]:
     literal = {part.name: part.pattern.values[0] for part in pattern.named if isinstance(part.pattern, tree.OneOf)}
-    named = [part.name for part in pattern.named if part.name in signature.attributes]
+    named = {part.name: part.pattern for part in pattern.named if signature.position(part.name) is None}
+    declared = {s.name: s for s in (*settings.bundled().values(), *rule.home.settings) if s.marker == node.op_type}
     found = []
     for name in sorted({*node.attributes, *named, *(signature.attributes if pattern.others else ())}):
         attribute, default = node.attributes.get(name), signature.default(name)
-        if attribute is None and isinstance(default, int | float | str | list):
-            attribute = literals.to_attribute(name, default, signature.attributes[name].type)
+        kind = signature.attributes[name].type if name in signature.attributes else None
+        if name in declared:
+            kind = ir.AttributeType[_KINDS[declared[name].type] + "S" * (declared[name].length is not None)]
+        if attribute is None and name in signature.attributes and isinstance(default, int | float | str | list):
+            attribute = literals.to_attribute(name, default, kind)
+        is_required = name in signature.attributes and signature.schema and signature.schema.attributes[name].required
+        is_optional = not is_required and default is None and (name not in named or _is_optional(named[name]))
+        is_flag = name in declared and declared[name].type == "boolean" and declared[name].length is None
+        if attribute is None and is_optional and kind in (None, *_PLAIN):
+            kind = kind or ir.AttributeType.UNDEFINED
+            found.append(Setting(name, index, name, kind, None, None, is_optional=True, is_flag=is_flag))
         if attribute is None or attribute.type not in _PLAIN:
             continue
         value, kind = schemas.attribute_value(attribute), attribute.type
@@ -218,7 +260,7 @@ def _settings(pattern: tree.NodePattern, node: ir.Node, signature: schemas.Signa
             value, kind = float(value), ir.AttributeType.FLOAT
         is_implied = default is None and signature.is_default(name, value)
         default = value if is_implied else literal.get(name, default)
-        found.append(Setting(name, index, name, kind, value, default, is_implied=is_implied))
+        found.append(Setting(name, index, name, kind, value, default, False, is_implied, is_optional, is_flag))
     return found
 
 
@@ -227,18 +269,12 @@ def take(rule: Rule, site: Site, edge: int | None, found: Found) -> Specimen:
     engine, root, program = site.engine, site.node, site.engine.program
     found.bind_outputs(engine.op)
     matched = (p for p in rule.patterns if not matching.match_node(engine.op, p, root, Found(), edge))
-    taker = _Taker(program, pattern := next(matched, rule.pattern))
+    taker = _Taker(rule, program, pattern := next(matched, rule.pattern))
     taker.part(pattern, root, edge)
     order = list(range(len(taker.leaves)))
     if pattern is not rule.patterns[0]:  # the arguments come in the order in which the rule is written
-        written = instances.required(rule.pattern.inputs)
-        order.sort(
-            key=lambda i: (
-                written.index(n if (n := taker.leaves[i].name) in written else "_")
-                if {taker.leaves[i].name, "_"} & {*written}
-                else 0
-            )
-        )
+        written = _written(rule.pattern)
+        order.sort(key=lambda i: next((written.index(n) for n in (taker.leaves[i].name, "_") if n in written), 0))
     leaves = [taker.leaves[i] for i in order]
     parts = [
         part._replace(inputs=tuple(order.index(i) if isinstance(i, int) else i for i in part.inputs))
@@ -253,8 +289,16 @@ def take(rule: Rule, site: Site, edge: int | None, found: Found) -> Specimen:
             tuple(taker.settings),
             engine,
             rule.guard is not None,
+            tuple(taker.omitted),
         )
     )
+
+
+def _written(pattern: tree.NodePattern) -> list[str]:
+    nested = (
+        _written(part) if isinstance(part, tree.NodePattern) else [getattr(part, "name", "")] for part in pattern.inputs
+    )
+    return [name for names in nested for name in names]
 
 
 def _gradients(rule: Rule, site: Site) -> list[Leaf]:
@@ -274,10 +318,10 @@ def _gradients(rule: Rule, site: Site) -> list[Leaf]:
 def _named(specimen: Specimen) -> Specimen:
     """Keywords keep their names where they can, and the tensors that go by position give way."""
     names, leaves = Names(), list(specimen.leaves)
-    settings = [setting._replace(name=names.new(setting.name)) for setting in specimen.settings]
+    keywords = [setting._replace(name=names.new(setting.name)) for setting in specimen.settings]
     for index in sorted(range(len(leaves)), key=lambda i: leaves[i].way not in (Way.KEYWORD, Way.NUMBERS)):
         leaves[index] = leaves[index]._replace(name=names.new(leaves[index].name))
-    return dataclasses.replace(specimen, leaves=tuple(leaves), settings=tuple(settings))
+    return dataclasses.replace(specimen, leaves=tuple(leaves), settings=tuple(keywords))
 
 
 # ---- Building one
@@ -313,17 +357,21 @@ def build(specimen: Specimen) -> Built:
     nodes: list[ir.Node] = []
     for index, part in enumerate(specimen.parts):
         inputs = [
-            i if i is None else tensors[i] if isinstance(i, int) else nodes[i[0]].outputs[i[1]] for i in part.inputs
+            i if i is None else tensors.get(i) if isinstance(i, int) else nodes[i[0]].outputs[i[1]] for i in part.inputs
         ]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
         own = [setting for setting in specimen.settings if setting.node == index and not setting.is_implied]
         attributes = [
-            ir.Attr(s.attribute, s.kind, tuple(s.value) if isinstance(s.value, list) else s.value) for s in own
+            ir.Attr(s.attribute, s.kind, tuple(s.value) if isinstance(s.value, list) else s.value)
+            for s in own
+            if s.value is not None
         ]
         nodes.append(node := op.append(*part.operator, inputs, [*attributes, *part.others], len(part.outputs)))
         node.version = part.version
         for value, dtype in zip(node.outputs, part.outputs):
             value.type = ir.TensorType(dtype) if dtype and program.signature(node).schema is None else None
-        op.infer_with(node, {s.attribute: Parameter(s.name, s.kind, s.value) for s in own if s.is_open})
+        op.infer_with(node, {s.attribute: Parameter(s.name, s.kind, s.value, s.is_nonzero) for s in own if s.is_open})
 
     gradients: list[ir.Value | None] = []
     for index in range(len(given), len(specimen.leaves)):

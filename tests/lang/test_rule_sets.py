@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from script_support import imported
 from support import command, model, normal, rules_file, run
 
 import rewriter
@@ -44,6 +45,13 @@ def install(tmp_path, monkeypatch):
         return record
 
     return pack
+
+
+def test_compile_takes_the_name_of_a_pack(install, tmp_path):
+    install("acme", first=scaled(3))
+    outcome = command("compile", "acme", "-o", tmp_path / "acme.py")
+    assert outcome.status == 0, outcome.err
+    assert imported(tmp_path / "acme.py").mine(ONES, ONES).tolist() == [3, 3]
 
 
 def test_a_set_is_accepted_wherever_rules_are(tmp_path):

@@ -93,6 +93,28 @@ def test_a_pullback_calls_the_rules_that_it_fired(tmp_path):
     np.testing.assert_allclose(run(result, x=x, y_grad=x)["x_grad"], 6 * x * np.cos(3 * x), rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "phase finish; rule fused: Mul(x, Sigmoid(x)) => com.microsoft::QuickGelu(x, alpha=1.0);",
+        "phase finish; rule fused: Mul(x, Sigmoid(x)) => -com.microsoft::QuickGelu(-x, alpha=-1.0);",
+        "rule fused: Grad(Sin(@x), g) => g * com.microsoft::Gelu(x);",
+        """rule inner: Grad(Cos(@x), g) => com.microsoft::Gelu(g);
+        rule fused: Grad(Sin(@x), g) => 2 * pullback(fn(t) { Cos(t * 3) }, x, g);""",
+    ],
+)
+def test_a_call_that_holds_an_operator_unknown_to_onnx_passes_the_checker(tmp_path, rule):
+    text = "g (float[3] x) => (float[3] y) { a = Tanh(x) s = Sigmoid(a) m = Mul(a, s) b = Sin(m) y = Tanh(b) }"
+    options, feed = {"rules": rules_file(tmp_path, rule)}, {"x": normal(3), "y_grad": normal(3, seed=1)}
+    kept = rewriter.apply(model(text), **options, functions=True)
+    onnx.checker.check_model(kept.to_proto(), full_check=True)
+    (fused,) = (function for function in kept.to_proto().functions if function.name == "fused")
+    assert "com.microsoft" in {node.domain for node in fused.node}
+    np.testing.assert_array_equal(
+        run(kept, feed)["x_grad"], run(rewriter.apply(model(text), **options), feed)["x_grad"]
+    )
+
+
 def test_a_group_that_a_path_leaves_and_enters_again_is_split():
     text = "g (float x) => (float e) { p = Neg(x) a = Neg(x) b = Abs(a) c = Exp(b) d = Add(a, c) e = Add(p, d) }"
     keys = {"a": 1, "b": 1, "d": 1, "p": 2, "e": 2}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import itertools
 import re
 
@@ -46,7 +47,7 @@ WITHOUT_KERNEL = documented("Bundled gradient functions that onnxruntime cannot 
 def compiled(tmp_path_factory):
     module = compiling.module_of(list(RULES.values()), SETUP.library)
     (path := tmp_path_factory.mktemp("compiled") / "gradients.py").write_text(module.source(), encoding="utf-8")
-    return imported(path), {function.name: function.script.formula for function in module.functions}
+    return imported(path), {function.name: function.definition for function in module.functions}
 
 
 def examples(rule):
@@ -95,7 +96,7 @@ def site_of(rule, general, forward):
 def tensors_of(specimen, node, part=-1):
     found = {}
     for source, value in zip(specimen.parts[part].inputs, node.inputs):
-        if source is not None:
+        if source is not None and value is not None:
             found |= {source: value} if isinstance(source, int) else tensors_of(specimen, value.producer(), source[0])
     return found
 
@@ -162,18 +163,20 @@ def call_for(specimen, arrays):
         arguments[-count:] = [arguments[-count:]]
     named = {leaf.name: arrays[index] for index, leaf in leaves if leaf.way is Way.KEYWORD}
     named |= {leaf.name: arrays[index].tolist() for index, leaf in leaves if leaf.way is Way.NUMBERS}
-    return arguments, named | {setting.name: setting.value for setting in specimen.settings}
+    return arguments, named | {
+        setting.name: setting.value for setting in specimen.settings if setting.value is not None
+    }
 
 
-def first_trial(rule, formula):
+def first_trial(rule, definition):
     """A rule may ask how an input was made, which a function cannot. So nodes on the example's inputs come first."""
-    found, later = itertools.tee(itertools.islice(sites(rule, formula.specimen), 8))
+    found, later = itertools.tee(itertools.islice(sites(rule, definition.specimen), 8))
     direct = (entry for entry in itertools.islice(found, 3) if len(entry[0].nodes) == 1)
     for forward, site, specimen in itertools.chain(direct, later):
         with contextlib.suppress(RewriterError):  # an example may have needed the attributes that it lost
-            if formula.serves(specimen):
+            if definition.family.serves(specimen):
                 return trial(forward, site, specimen)
-    return made_up_trial(rule, formula.specimen)
+    return made_up_trial(rule, definition.specimen)
 
 
 def assert_same(found, expected):
@@ -191,8 +194,13 @@ def test_the_docs_name_the_rules_without_a_function(compiled):
 
 @pytest.mark.parametrize("name", [name for name in RULES if name not in WITHOUT])
 def test_a_function_agrees_with_the_engine(name, compiled):
-    function = getattr(compiled[0], name)
-    arguments, named, expected = first_trial(RULES[name], compiled[1][name])
+    function, definition = getattr(compiled[0], name), compiled[1][name]
+    arguments, named, expected = first_trial(RULES[name], definition)
+    given = dict(zip(inspect.signature(function.function).parameters, arguments))
+    if absent := [tensor for tensor in definition.tensors if given[tensor] is None]:
+        assert_same(eagerly(function, *arguments, **named), expected)
+        function = getattr(compiled[0], "_".join([name, "without", *absent]))
+        arguments = [value for tensor, value in given.items() if tensor not in absent]
     if name in WITHOUT_KERNEL:
         with pytest.raises(Exception, match=r"NOT_IMPLEMENTED|ValidateOpsetForDomain"):
             in_a_model(function, *arguments, **named)
