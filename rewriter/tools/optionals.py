@@ -192,6 +192,10 @@ def _interface(formula: Formula) -> Any:
 def _is_handed_on(formulas: Formulas, name: str) -> bool:
     def holds(present: Formula, absent: Formula) -> bool:
         facts = [leaf.fact for leaf in present.specimen.leaves if leaf.name == name]
+        graph = present.trace.graph
+        # Called eagerly, a body cannot read a None from outside.
+        if any(use.node.graph is not graph for value in graph.inputs if value.name == name for use in value.uses()):
+            return False
         return any(fact and fact.shape is None for fact in facts) and outline(present, [name]) == outline(absent)
 
     return all(holds(formulas[on], formulas[on - {name}]) for on in formulas if name in on)

@@ -99,8 +99,8 @@ def test_a_pullback_calls_the_rules_that_it_fired(tmp_path):
         "phase finish; rule fused: Mul(x, Sigmoid(x)) => com.microsoft::QuickGelu(x, alpha=1.0);",
         "phase finish; rule fused: Mul(x, Sigmoid(x)) => -com.microsoft::QuickGelu(-x, alpha=-1.0);",
         "rule fused: Grad(Sin(@x), g) => g * com.microsoft::Gelu(x);",
-        """rule inner: Grad(Cos(@x), g) => com.microsoft::Gelu(g);
-        rule fused: Grad(Sin(@x), g) => 2 * pullback(fn(t) { Cos(t * 3) }, x, g);""",
+        """rule fused: Grad(Sin(@x), g) => 2 * pullback(fn(t) { Cos(t * 3) }, x, g);
+        phase finish; rule inner: Neg(x) => com.microsoft::Gelu(x);""",
     ],
 )
 def test_a_call_that_holds_an_operator_unknown_to_onnx_passes_the_checker(tmp_path, rule):

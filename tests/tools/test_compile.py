@@ -135,12 +135,12 @@ def test_a_model_specialises_a_rule_for_each_kind_of_node(tmp_path):
     )
     assert "conv_input_2 is rule conv_input" in outcome.out
     module, expected = imported(tmp_path / "c.py"), run(rewriter.apply(source, wrt="x"), x=x, y_grad=g)["x_grad"]
-    inner = module.conv_input_2(np.zeros_like(g), v, g)
-    np.testing.assert_allclose(module.conv_input(x, w, inner, strides=[2, 2], pads=[1] * 4), expected, atol=1e-4)
+    inner = module.conv_input_2(np.zeros_like(g), v, None, g)
+    np.testing.assert_allclose(module.conv_input(x, w, None, inner, strides=[2, 2], pads=[1] * 4), expected, atol=1e-4)
     with pytest.raises(TypeError, match="pads"):
-        module.conv_input(x, w, inner)
+        module.conv_input(x, w, None, inner)
     with pytest.raises(Exception, match=REFUSED):
-        module.conv_input(x, w, inner, strides=[2, 2], pads=[2, 2, 0, 0])
+        module.conv_input(x, w, None, inner, strides=[2, 2], pads=[2, 2, 0, 0])
 
 
 def test_losses_and_optimizers_take_what_they_add(tmp_path):
