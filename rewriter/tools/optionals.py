@@ -15,6 +15,7 @@ import onnx_ir as ir
 from rewriter.base.diagnostics import Fault
 from rewriter.ir import literals, schemas
 from rewriter.ir.facts import Fact
+from rewriter.ir.program import all_nodes
 from rewriter.lang import tree
 from rewriter.lang.rules import Rule, reachable
 from rewriter.tools import generalising, printing
@@ -53,7 +54,8 @@ def family(specimen: Specimen, plain: bool, refuted: Collection[str] = ()) -> Fa
     switches: list[str] = []
     for name in _candidates(formulas[frozenset()].specimen):
         if len(switches) < _MOST_SWITCHES and (doubled := _doubled(formulas, name)):
-            formulas, switches = doubled, [*switches, name]
+            if _can_branch(doubled) or all(_is_handed_on(doubled, each) for each in (*switches, name)):
+                formulas, switches = doubled, [*switches, name]
     if wrong := {name for formula in formulas.values() for name in _false_defaults(formula)}:
         return family(specimen, plain, {*refuted, *wrong})
     handed_on = [name for name in switches if _is_handed_on(formulas, name)]
@@ -187,6 +189,12 @@ def _interface(formula: Formula) -> Any:
     own = {leaf.name for leaf in formula.specimen.leaves}
     added = [value.name for value in graph.inputs if value not in known and value.name not in own]
     return added, len(graph.outputs), printing.eager_opset(formula.trace.program), formula.specimen.float_type
+
+
+def _can_branch(formulas: Formulas) -> bool:
+    """Called eagerly, onnxscript does not find the body of a Loop or a Scan that stands inside an `if`."""
+    nodes = (node for formula in formulas.values() for node in all_nodes(formula.trace.graph))
+    return not any(printing.has_body(node) for node in nodes)
 
 
 def _is_handed_on(formulas: Formulas, name: str) -> bool:

@@ -237,6 +237,11 @@ class Printer:
         return ["", f"@{self.imports.use('graph')}()", f"def {name}({', '.join(parameters)}):", *indented(lines), ""]
 
 
+def has_body(node: ir.Node) -> bool:
+    """Whether it is printed with a nested function."""
+    return "then_branch" not in node.attributes and any(True for _ in subgraphs(node))
+
+
 def eager_opset(program: Program) -> int:
     """Called eagerly, a body runs at the opset in which its owner last changed, so that must be new enough for it."""
 
