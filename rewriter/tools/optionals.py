@@ -53,9 +53,9 @@ def family(specimen: Specimen, plain: bool, refuted: Collection[str] = ()) -> Fa
     formulas: Formulas = {frozenset(): _handing_on(start)}
     switches: list[str] = []
     for name in _candidates(formulas[frozenset()].specimen):
-        if len(switches) < _MOST_SWITCHES and (doubled := _doubled(formulas, name)):
-            if _can_branch(doubled) or all(_is_handed_on(doubled, each) for each in (*switches, name)):
-                formulas, switches = doubled, [*switches, name]
+        doubled = _doubled(formulas, name) if len(switches) < _MOST_SWITCHES else None
+        if doubled and (_can_branch(doubled) or all(_is_handed_on(doubled, each) for each in (*switches, name))):
+            formulas, switches = doubled, [*switches, name]
     if wrong := {name for formula in formulas.values() for name in _false_defaults(formula)}:
         return family(specimen, plain, {*refuted, *wrong})
     handed_on = [name for name in switches if _is_handed_on(formulas, name)]
