@@ -21,7 +21,6 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 def run(parsed: argparse.Namespace) -> None:
     from rewriter.lang.given import rule_sets
-    from rewriter.training.evaluation import SWITCHED
     from rewriter.training.export import export_file
 
     output = parsed.output or beside(parsed.model, ".tuned.onnx")
@@ -33,5 +32,5 @@ def run(parsed: argparse.Namespace) -> None:
         if names:
             print(f"{label + ':':12}{counted(len(names), 'tensor')}: {listed(names, 3)}")
     if done.switched:
-        print(f"{'note:':12}{SWITCHED}")
+        print(f"{'note:':12}{done.switch_note}")
     print(f"{'wrote:':12}{output}")

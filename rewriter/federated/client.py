@@ -14,7 +14,7 @@ from rewriter.base.diagnostics import RewriterError, RunError
 from rewriter.data import datasets
 from rewriter.federated import plan as plans
 from rewriter.federated.plan import Plan
-from rewriter.training import means
+from rewriter.training import filler, means
 from rewriter.training.learner import Learner
 
 app = ClientApp()
@@ -72,9 +72,13 @@ def _learn(learner: Learner, dataset: datasets.Dataset, plan: Plan, seed: int) -
     """The loss over the batches that counted. A model of a fixed batch size takes a larger batch in several parts."""
     size, loss = dataset.fixed or plan.batch_size, means.Mean()
     learner.accumulate *= max(1, plan.batch_size // size)
+    if warning := filler.warning(learner, dataset):
+        _log.warning("%s", warning)
     for epoch in range(plan.local_epochs):
         for piece in means.training_pieces(learner, dataset, size, datasets.shuffled(dataset.rows, seed, epoch)):
             outcome = means.learn(learner, dataset, piece)
+            for remark in learner.new_remarks():
+                _log.warning("%s", remark)
             if outcome.skipped:
                 _log.warning("%s", outcome.skipped)
             else:

@@ -81,7 +81,7 @@ def setting(op: Context, t: ir.Value) -> Any:
 
 def _value(op: Context, t: Any) -> Any:
     if not isinstance(t, ir.Value):
-        return t
+        return t.numpy().item() if isinstance(t, ir.TensorProtocol) and t.size == 1 else t
     fact = _fact(op, t)
     if fact.is_static and fact.shape is not None:
         return np.array(fact.content, object).reshape(fact.shape).tolist()

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
 
+from rewriter.base.diagnostics import Message, listed
 from rewriter.engine import firing, functions
+from rewriter.engine.state import Engine
 from rewriter.ir import ordering
 from rewriter.ir.facts import Fact
-from rewriter.ir.program import all_nodes, subgraphs
+from rewriter.ir.program import all_nodes, describe, subgraphs
 from rewriter.lang import bundle
 from rewriter.pipeline import interface
 from rewriter.pipeline.job import Job
 
 STEP = "draw_step"
+MASK_RULES = {"mask_eval", "alpha_mask_eval"}
+"""Those that switch off a dropout which is spelt out."""
+LEFT = "draws-left"
 _RULES = "training/draws"
 _COUNTER = Fact(ir.DataType.INT64, ())
 
@@ -39,6 +45,25 @@ def make_repeatable(job: Job) -> ir.Value | None:
     _replace_draws(job, graph, key)
     ordering.settle(job.program, graph)
     return step
+
+
+def bare(engine: Engine, nodes: Iterable[ir.Node]) -> list[str]:
+    """The names of those that draw and, unlike a Dropout node, have no switch."""
+    random = (node for node in nodes if engine.program.signature(node).is_random)
+    names = (
+        f"{engine.program.maker(node.outputs[0]) or describe(node)} ({node.op_type})"
+        for node in random
+        if bundle.call(engine.op, _RULES, "always_draws", node.outputs[0])
+    )
+    return list(dict.fromkeys(names))
+
+
+def left(names: list[str], subject: str) -> Message:
+    return Message(
+        f"{subject} still draws random numbers, at {listed(names, 3)}; that is right for a model that samples, "
+        "but if it is a dropout that no rule recognises, export the model with that layer in eval mode",
+        LEFT,
+    )
 
 
 def _hashed(text: str) -> int:

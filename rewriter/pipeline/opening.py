@@ -14,7 +14,7 @@ from rewriter.ir.program import Program, all_nodes, describe, subgraphs
 from rewriter.lang import given
 from rewriter.lang.library import Library
 from rewriter.model import statistics
-from rewriter.pipeline import choices, opsets, training_info
+from rewriter.pipeline import choices, draws, opsets, training_info
 from rewriter.pipeline.job import Job, new_engine
 from rewriter.pipeline.options import Options
 from rewriter.runtime import loadable
@@ -90,9 +90,15 @@ def raise_opset(job: Job, pass_: Pass) -> None:
 
 def prepare(job: Job, pass_: Pass) -> None:
     if job.options.mode == "train" and not _has_modes(job.program, pass_):
-        text = "--mode train changes nothing, since the model has no Dropout or BatchNormalization"
-        job.note("no-modes", f"{text}; exporters remove those in eval mode")
+        if names := draws.bare(job.engine, _live_nodes(job.program)):
+            cause = f"the random draws at {listed(names, 3)} are on as the model is written"
+            job.note("no-modes", f"--mode train has no Dropout or BatchNormalization node to switch; {cause}")
+        else:
+            text = "--mode train changes nothing, since the model has no Dropout or BatchNormalization"
+            job.note("no-modes", f"{text}; exporters remove those in eval mode")
     worklist.run(job.engine, pass_)
+    if job.options.mode == "eval" and (names := draws.bare(job.engine, _live_nodes(job.program))):
+        job.report.notes.append(draws.left(names, "in eval mode the model"))
     for text, note in list(job.engine.op.notes.items()):
         if _ONE_VALUE in note.rules:  # the layer does not train as it was asked to, and a Trainer prints no notes
             job.warn("one-value", job.engine.op.notes.pop(text), note.rules)
@@ -100,7 +106,15 @@ def prepare(job: Job, pass_: Pass) -> None:
 
 def _has_modes(program: Program, pass_: Pass) -> bool:
     rules = {rule for node in all_nodes(program.graph) for rule in pass_.candidates(node)}
-    return any("mode" in rule.options for rule in rules)
+    return any("mode" in rule.options and rule.name not in draws.MASK_RULES for rule in rules)
+
+
+def _live_nodes(program: Program) -> list[ir.Node]:
+    def under(graph: ir.Graph) -> list[ir.Node]:
+        nodes = list(ordering.ancestors(graph, [program.current(value) for value in graph.outputs]))
+        return nodes + [inner for node in nodes for body in subgraphs(node) for inner in under(body)]
+
+    return under(program.graph)
 
 
 def _lift_initializers(graph: ir.Graph) -> None:

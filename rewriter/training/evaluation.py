@@ -10,14 +10,13 @@ from rewriter.engine.state import Engine
 from rewriter.ir import ordering
 from rewriter.ir.program import all_nodes
 from rewriter.lang.library import Library
-from rewriter.pipeline import opening
+from rewriter.pipeline import draws, opening
 from rewriter.pipeline.job import new_engine
 from rewriter.pipeline.options import Options
 from rewriter.transforms.phases import PREPARE
 
-_MODES = {"dropout_eval", "batch_norm_eval"}
+_MODES = {"dropout_eval", "batch_norm_eval", *draws.MASK_RULES}
 _RULES = {*_MODES, "bernoulli_as_specified"}
-SWITCHED = "the model was in train mode; the exported one is in eval mode, with no Dropout and with running statistics"
 
 
 def switch(model: ir.Model) -> bool:
@@ -35,8 +34,18 @@ def switch(model: ir.Model) -> bool:
     return any(firing.name in _MODES for firing in engine.trace)
 
 
+def bare_draws(model: ir.Model) -> list[str]:
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    return draws.bare(_engine(model, set()), (node for graph in graphs for node in all_nodes(graph)))
+
+
+def _engine(model: ir.Model, rules: set[str]) -> Engine:
+    return new_engine(model, Library(()).only(lambda rule: rule.name in rules), Options(mode="eval"), least=0)
+
+
 def _open(model: ir.Model) -> tuple[Engine, Pass]:
-    engine = new_engine(model, Library(()).only(lambda rule: rule.name in _RULES), Options(mode="eval"), least=0)
+    """The rules for masks start at operators that every model has, so they are left out where nothing is drawn."""
+    engine = _engine(model, _RULES if bare_draws(model) else _RULES - draws.MASK_RULES)
     return engine, engine.under(PREPARE)
 
 

@@ -46,6 +46,13 @@ class Exported:
     """Tensors that forward rules added. The model is written as those rules leave it."""
     unread: list[str] = dataclasses.field(default_factory=list)
     """Tensors that other rules added, such as a Loss rule's head."""
+    random: list[str] = dataclasses.field(default_factory=list)
+    """The nodes that still draw random numbers."""
+
+    @property
+    def switch_note(self) -> str:
+        but = ", except perhaps for the random draws that remain" * bool(self.random)
+        return f"the model was in train mode; the exported one is in eval mode{but}"
 
     @property
     def warnings(self) -> list[Message]:
@@ -56,7 +63,8 @@ class Exported:
             "the file holds each as an initializer",
             "unread-weights",
         )
-        return [unknown] * bool(self.unknown) + [unread] * bool(self.unread)
+        random = [draws.left(self.random, "the exported model")] if self.random else []
+        return [unknown] * bool(self.unknown) + [unread] * bool(self.unread) + random
 
 
 def export_file(
@@ -129,6 +137,7 @@ def export(
             done.unread.append(name)
         elif not _is_optimizer_state(engine, name, given):
             done.unknown.append(name)
+    done.random = evaluation.bare_draws(result)
     saving.save(result, path, [*keep, *saving.sources(program.model)])
     return done
 

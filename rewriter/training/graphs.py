@@ -6,7 +6,7 @@ The gradient and the update are two graphs: what lies between them is accumulati
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from rewriter.base.diagnostics import ModelError, listed
 from rewriter.data.batches import Input
-from rewriter.ir import facts, inference, schemas
+from rewriter.ir import facts, inference, ordering, schemas
 from rewriter.ir.facts import Fact
 from rewriter.lang import bundle
 from rewriter.lang.library import Library
@@ -28,6 +28,7 @@ from rewriter.training import scores
 from rewriter.training.inputs import describe, find_bounds
 
 _IR_VERSION = 8
+_MODES = "training/modes"
 
 
 @dataclass
@@ -48,11 +49,15 @@ class Graph:
     step: str = ""
     """If the graph draws random numbers, the input that decides them."""
     moves_statistics: bool = False
+    lone: str = ""
+    """An output that is true if a layer without running statistics got one value for each channel."""
 
 
 def gradient_graph(model: ir.Model, options: Options) -> Graph:
     def work(job: Job) -> Graph:
-        APPLY.until("differentiate").following(prepare=_check_weights, differentiate=_check_trainable).run(job)
+        APPLY.until("prepare").following(prepare=_check_weights).run(job)
+        lone = _lone_values(job)
+        APPLY.only("differentiate").following(differentiate=_check_trainable).run(job)
         op, program, assumption = job.engine.op, job.program, scores.watch(job)
         results = [program.current(value) for value in (*job.gradients.values(), *program.updates.values())]
         with op.inside(label="witness"):
@@ -60,7 +65,7 @@ def gradient_graph(model: ir.Model, options: Options) -> Graph:
             witness = bundle.call(op, optimization.OPTIMIZERS, "finite_witness", floats)
         moves = bool(program.updates)
         _keep_held_statistics(job)
-        graph = _finished(job, [*job.gradients, *program.updates], witness)
+        graph = _finished(job, [*job.gradients, *program.updates], witness, lone)
         graph.moves_statistics = moves
         APPLY.only("slips").run(job)
         graph.report.added_inputs = [spec.name for spec in graph.inputs if spec.is_label]
@@ -68,6 +73,13 @@ def gradient_graph(model: ir.Model, options: Options) -> Graph:
         return graph
 
     return attempt(model, options, work)
+
+
+def _lone_values(job: Job) -> list[ir.Value]:
+    """The pairs of an input and a scale, of each layer that computes its own statistics."""
+    op, program = job.engine.op, job.program
+    nodes = ordering.ancestors(program.graph, map(program.current, program.graph.outputs))
+    return [value for node in nodes for value in bundle.call(op, _MODES, "own_statistics", node.outputs[0])]
 
 
 def _keep_held_statistics(job: Job) -> None:
@@ -121,10 +133,12 @@ def evaluation_graph(model: ir.Model, options: Options, state: list[str], with_l
     return attempt(model, dataclasses.replace(options, mode="eval"), work)
 
 
-def _finished(job: Job, state: list[ir.Value], witness: ir.Value | None = None) -> Graph:
+def _finished(
+    job: Job, state: list[ir.Value], witness: ir.Value | None = None, layers: Sequence[ir.Value] = ()
+) -> Graph:
     bounds, outputs = find_bounds(job), len(job.program.graph.outputs)
     name = "" if witness is None else interface.add_output(job, witness, "finite_witness")
-    terms = _add_terms(job)
+    terms, lone = _add_terms(job), _add_lone(job, layers)
     for value in state:
         job.halves.pop(value, None)  # the master weights stay float32
     step = draws.make_repeatable(CLOSING.until("publish").run(job))
@@ -139,7 +153,15 @@ def _finished(job: Job, state: list[ir.Value], witness: ir.Value | None = None) 
     optimization.take_stored(model, [spec.name for spec in inputs])
     tensors = [value.name or "" for value in model.graph.outputs[:outputs] if not facts.declared(value).containers]
     return Graph(
-        model, job.report, start, inputs, list(dict.fromkeys([*tensors, *job.exposed])), name, terms, step_name
+        model,
+        job.report,
+        start,
+        inputs,
+        list(dict.fromkeys([*tensors, *job.exposed])),
+        name,
+        terms,
+        step_name,
+        lone=lone,
     )
 
 
@@ -152,6 +174,14 @@ def _add_terms(job: Job) -> str:
     with op.inside(label="terms"):
         terms = bundle.call(op, "training/counts", "divisor", job.options.loss_fn, labels)
     return interface.add_output(job, terms, "loss_terms")
+
+
+def _add_lone(job: Job, layers: Sequence[ir.Value]) -> str:
+    if not layers:
+        return ""
+    with job.engine.op.inside(label="lone"):
+        lone = bundle.call(job.engine.op, _MODES, "any_is_lone", list(map(job.program.current, layers)))
+    return interface.add_output(job, lone, "lone_value")
 
 
 def _empty_job(options: Options) -> Job:

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from rewriter.base.diagnostics import OptionError, listed, suggestion
+from rewriter.base.diagnostics import Message, OptionError, listed, suggestion
 from rewriter.data import batches
 from rewriter.io import loading, saving
 from rewriter.lang.given import paths
+from rewriter.pipeline import draws
 from rewriter.pipeline.options import Options
 from rewriter.pipeline.report import Report
 from rewriter.training import checkpoints, graphs
@@ -30,6 +31,11 @@ Batch = Mapping[str, Any]
 Arrays = dict[str, np.ndarray]
 
 _NO_LABEL = "all its labels are ignored or have the weight 0, so there is nothing to learn"
+_ONE_VALUE = Message(
+    "a BatchNormalization without running statistics got one value for each channel, so it gave its bias and passed no "
+    "gradient back; give each batch at least two rows, the last one too",
+    "one-value",
+)
 _MOST_BATCHES = 1 << 32
 
 
@@ -96,6 +102,8 @@ class Learner:
         self._trained, self._statistics = Bank(runtime, start | update.start), Bank(runtime, graph.start)
         self._backward, self._optimizer = Session(runtime, graph.model), Session(runtime, update.model)
         self._evaluators: dict[bool, tuple[graphs.Graph, Session]] = {}
+        self._remarks: dict[str, Message] = {}
+        self._told = 0
         self.weights, self.slots = Part(self._trained, self._weights), Part(self._trained, self._slots)
         self.statistics, self.sums = Part(self._statistics, self._statistics.kinds), Part(self._sum, self._weights)
         self.assumption = graph.assumption
@@ -132,7 +140,9 @@ class Learner:
         """A batch that holds each of its rows in several `copies` weighs as if it held them once."""
         graph, target = self._graph, self.accumulator.unused.current()
         shown = [self._loss, *(graph.outputs if with_outputs else ())]
-        results = self._run_backward(batch, target, [graph.witness, graph.terms, *shown])
+        results = self._run_backward(batch, target, [graph.witness, graph.terms, graph.lone, *shown])
+        if graph.lone and results[graph.lone]:
+            self._remarks.setdefault(_ONE_VALUE.code, _ONE_VALUE)
         outcome = self._outcome(graph, results, shown)
         self.batches += 1
         if outcome.terms == 0:  # as a part of a larger batch it would do no harm
@@ -204,6 +214,19 @@ class Learner:
         self._run_backward(batch, unused.current(), [])
         return {name: unused.array(name) for name in self._weights}
 
+    def new_remarks(self) -> list[Message]:
+        """What deserves a warning and has come up since the last call. Each kind comes once."""
+        new, self._told = list(self._remarks.values())[self._told :], len(self._remarks)
+        return new
+
+    def trial(self, batch: Batch) -> Outcome:
+        """The loss and the other outputs that `step` would find. Nothing is changed."""
+        graph = self._graph
+        results = self._run_backward(
+            batch, self.accumulator.unused.current(), [self._loss, graph.terms, *graph.outputs]
+        )
+        return self._outcome(graph, results, (name for name in graph.outputs if name != self._loss))
+
     def trial_loss(self, batch: Batch) -> float:
         """The loss that `step` would find. Nothing is changed."""
         results = self._run_backward(batch, self.accumulator.unused.current(), [self._loss])
@@ -236,6 +259,9 @@ class Learner:
             state = [*self._weights, *self._statistics.kinds]
             graph = graphs.evaluation_graph(self.model, self.options, state, with_loss)
             graph.start = dict.fromkeys(graph.start)
+            for note in graph.report.notes:
+                if isinstance(note, Message) and note.code == draws.LEFT:
+                    self._remarks.setdefault(note.code, note)
             self._evaluators[with_loss] = graph, Session(self._runtime, graph.model)
         return self._evaluators[with_loss]
 

@@ -15,7 +15,7 @@ from rewriter.base.diagnostics import RunError, counted, listed
 from rewriter.data import datasets
 from rewriter.data.datasets import Dataset
 from rewriter.io import loading
-from rewriter.training import curves, custody, divergence, evaluation, first_look, means, signals, storage
+from rewriter.training import curves, custody, divergence, filler, first_look, means, signals, storage
 from rewriter.training.curves import Epoch
 from rewriter.training.learner import Learner, Outcome
 from rewriter.training.plan import Course, Plan, Say, check_files, open_learner
@@ -132,6 +132,7 @@ class Run:
             self._keep_old_run()
         if self.held_out is not None and not history and not self.position.batches:
             self.say("before", _validation_text(*self._validate()))
+        is_told = self._warn_of_filler()
         self._start = self._start or self._sample_losses()
         advised = diverged = False
         with signals.deferred() as interrupted:
@@ -143,12 +144,14 @@ class Run:
                     self.say("warning", advice or "")
         if not diverged:  # no epoch's loss shows what the last updates did
             self._warn_if_diverged()
+        if not is_told:  # a layer that starts at zero hides what lies before it
+            self._warn_of_filler()
         curves.write_log(history, plan.log)
         exported = storage.export_model(self.learner, plan.output)
         for warning in exported.warnings:
             self.say("warning", warning)
         if exported.switched:
-            self.say("note", evaluation.SWITCHED)
+            self.say("note", exported.switch_note)
         if plan.plot:
             curves.plot(history, plan.plot)
         if skipped := sum(entry.skipped for entry in history):
@@ -157,6 +160,15 @@ class Run:
                 f"in all, {skipped:,} of the batches were skipped, since they were not finite or had no label",
             )
         self.say("wrote", ", ".join(filter(None, [plan.output, plan.checkpoint, plan.log, plan.plot])))
+
+    def _warn_of_filler(self) -> bool:
+        if warning := filler.warning(self.learner, self.data, self.held_out):
+            self.say("warning", warning)
+        return bool(warning)
+
+    def _pass_on_remarks(self) -> None:
+        for remark in self.learner.new_remarks():
+            self.say("warning", remark)
 
     def _keep_old_run(self) -> None:
         path = self.plan.checkpoint
@@ -245,6 +257,7 @@ class Run:
     def _step(self, piece: means.Piece) -> None:
         position, outcome = self.position, means.learn(self.learner, self.data, piece)
         position.batches += 1
+        self._pass_on_remarks()
         if not outcome.skipped:
             position.add(outcome, piece)
             return
@@ -272,6 +285,7 @@ class Run:
             loss.add(outcome, piece)
             right = self._hits(batch, outcome.outputs)
             hits, judged = hits + int(right.sum()) / piece.copies, judged + right.size / piece.copies
+        self._pass_on_remarks()
         return loss.value, hits / judged if judged else None
 
     def _hits(self, batch: datasets.Arrays, outputs: datasets.Arrays) -> np.ndarray:

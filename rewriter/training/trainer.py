@@ -81,7 +81,12 @@ class Trainer:
         self._unconfirmed = None
         if assumption is not None and (objection := assumption.objection(outcome.outputs[assumption.name])):
             warnings.warn(Message(objection, "scores"), stacklevel=3)
+        self._pass_on_remarks(4)
         return outcome
+
+    def _pass_on_remarks(self, stacklevel: int = 3) -> None:
+        for remark in self._learner.new_remarks():
+            warnings.warn(remark, stacklevel=stacklevel)
 
     def update(self, *, mean: bool = True, keep: bool = False) -> None:
         """The second half: update the weights by the mean gradient so far, if there is one, or else by the sum.
@@ -111,12 +116,16 @@ class Trainer:
     def evaluate(self, batch: Batch) -> float:
         """The loss in eval mode: no Dropout, and BatchNormalization by its running statistics."""
         with self._lock:
-            return self._learner.evaluate(batch)
+            loss = self._learner.evaluate(batch)
+            self._pass_on_remarks()
+            return loss
 
     def predict(self, batch: Batch) -> Arrays:
         """The model's outputs in eval mode, and the loss if the batch has the labels for it."""
         with self._lock:
-            return self._learner.predict(batch)
+            outputs = self._learner.predict(batch)
+            self._pass_on_remarks()
+            return outputs
 
     # ---- State
 
