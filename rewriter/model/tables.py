@@ -24,6 +24,8 @@ def kind(engine: Engine, value: ir.Value) -> str | None:
         return None
     sizes, data = [size for size in tensor.shape if size != 1], next(tensors.arrays(tensor))
     tolerance = 1e-4 if tensor.dtype.bitwidth > 16 else 1e-2
+    if tensor.size < _SHORTEST and not _begins_evenly(*data[:3].tolist()):  # in so few, only a range shows
+        return None
     with np.errstate(all="ignore"):
         if len(sizes) == 1:
             found = _of_vector(engine, value, data.astype(np.float64), tolerance)
@@ -31,6 +33,10 @@ def kind(engine: Engine, value: ir.Value) -> str | None:
             width = tensor.size // sizes[0]
             found = _of_matrix(data[: data.size // width * width].reshape(-1, width), tolerance)
         return found or ("a grid" if _is_grid(data) and not literals.is_in_layer(engine, value) else None)
+
+
+def _begins_evenly(a: float, b: float, c: float) -> bool:
+    return abs((c - b) - (b - a)) < 0.1 * abs(b - a)
 
 
 def _is_constant(numbers: np.ndarray, tolerance: float) -> bool:

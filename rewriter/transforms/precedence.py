@@ -25,6 +25,8 @@ class Unserved(Exception):
 def rules_for(engine: GradientEngine, node: ir.Node, edge: int, gradients: Gradients, flow: Activity) -> list[Match]:
     """Raises `Unserved` if there is none, or if a decomposition of a higher rank fits the node."""
     chosen = _best(engine, node, edge, gradients, flow)
+    if chosen and not engine.library.given:
+        return chosen
     parts = engine.under(DECOMPOSE).candidates(node)
     if not chosen or selection.choose(engine, [rule for rule in parts if rule.rank > chosen[0].rule.rank], node):
         raise Unserved
@@ -34,6 +36,9 @@ def rules_for(engine: GradientEngine, node: ir.Node, edge: int, gradients: Gradi
 def _best(engine: GradientEngine, node: ir.Node, edge: int, gradients: Gradients, flow: Activity) -> list[Match]:
     """One rule for the edge; or rules of several nodes, if together they cover all that varies under it."""
     rules = [rule for rule in selection.candidates(engine, GRADIENT, node) if not rule.cut]
+    if not any(rule.deep for rule in rules):
+        best = selection.choose(engine, rules, node, edge, gradients)
+        return [best] if best else []
     deep: dict[Any, Match] = {}
     for match in selection.matches(engine, [rule for rule in rules if rule.deep], node, edge, gradients):
         if any(value in flow.sources for inner in _under(match, edge) for value in inner.outputs):
