@@ -87,8 +87,7 @@ def _attempt_order(
         op.root, op.transparent = before
     if failure is None and rule.carried and not rule.cut:
         failure = _bind_carried(rule, node, carried, found)
-    if failure is None and rule.guard is not None:
-        failure = _failing_guard(engine, rule, node, found)
+    failure = failure or _failing_guard(engine, rule, node, found)
     if not rule.trusted and (rule not in engine.tried or _closeness(failure) > _closeness(engine.tried[rule][1])):
         engine.tried[rule] = node, failure
     return failure or found

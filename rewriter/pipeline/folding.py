@@ -55,8 +55,7 @@ class Folder:
 
     def _note(self, rule: Rule, cause: object) -> None:
         text = f"what rule {rule.name} computes from stored tensors is left to the runtime: {cause}"
-        if text not in self.job.report.notes:
-            self.job.note("not-folded", text, [rule.name])
+        _add_once(self.job.report.notes, Message(text, "not-folded", [rule.name]))
 
     def _live(self, emitted: Sequence[ir.Node]) -> list[ir.Node]:
         program, dead = self.program, set(emitted)
@@ -122,12 +121,12 @@ class Folder:
         report, start = self.job.report, f"rule {rule.name} computes"
         if not is_finite(tensor) and all(map(is_finite, read)):
             text = f"{start} infinities or NaN from finite stored tensors, in {facts.dtype_name(tensor.dtype)}"
-            report.warnings += [Message(text, "not-finite", [rule.name])] * (text not in report.warnings)
+            _add_once(report.warnings, Message(text, "not-finite", [rule.name]))
         if tensor.nbytes > _NOTED_GROWTH + 2 * sum(source.nbytes for source in read):
             text = (
                 f"{start} tensors that are larger than those they come from, as dequantised weights are; the file grows"
             )
-            report.notes += [Message(text, "grown", [rule.name])] * (text not in report.notes)
+            _add_once(report.notes, Message(text, "grown", [rule.name]))
 
     def _model(self, nodes: Sequence[ir.Node], sources: dict[ir.Value, Any], result: ir.Value) -> onnx.ModelProto:
         graph = onnx.GraphProto(name="folded", output=[onnx.ValueInfoProto(name=result.name)])
@@ -150,6 +149,11 @@ class Folder:
                 new = op.append("", "Constant", [], [ir.AttrTensor("value", tensor)], 1).outputs[0]
         program.learn(new, facts.of_tensor(tensor))
         program.move(value, new, take_over=True)
+
+
+def _add_once(messages: list[Message], message: Message) -> None:
+    if message not in messages:
+        messages.append(message)
 
 
 def _cone(value: ir.Value) -> list[ir.Node]:
